@@ -1,0 +1,1 @@
+"""Bayesian inference when the likelihood is wrong, missing or has no normaliser."""

@@ -1,0 +1,1 @@
+"""Ways of choosing the learning rate, one to a file."""

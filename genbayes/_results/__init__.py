@@ -1,0 +1,1 @@
+"""What a fit hands back, and how it is judged, shown and stored."""

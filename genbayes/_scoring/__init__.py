@@ -1,0 +1,1 @@
+"""Losses, scoring rules, unnormalised densities and decisions: pure JAX, with no models."""
