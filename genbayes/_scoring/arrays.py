@@ -1,0 +1,71 @@
+"""Array handling that keeps data in NumPy, where it costs no compilation and can be checked."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A NumPy array where the value is known, and a JAX array where it is traced.
+Array = Any
+
+# Coordinates handled at once by code that costs a whole density evaluation for each.
+_COORDINATES_AT_ONCE = 128
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any of the values is unknown until run time."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def namespace(*values: Any) -> ModuleType:
+    """NumPy if every value is known, and `jax.numpy` otherwise."""
+    return jnp if is_traced(*values) else np
+
+
+def as_floats(value: Any) -> Array:
+    """Numbers, booleans, lists, pandas objects or tracers, as an array of floats."""
+    return namespace(value).asarray(value, dtype=float)
+
+
+def with_rank(value: Array, rank: int) -> Array:
+    """`value` with leading axes of length one, so that it broadcasts without rank promotion."""
+    value = namespace(value).asarray(value)
+    return value.reshape((1,) * (rank - value.ndim) + value.shape)
+
+
+def aligned(*values: Array) -> list[Array]:
+    """The values at a common rank. Unlike broadcasting, this repeats no work."""
+    rank = max(np.ndim(value) for value in values)
+    return [with_rank(value, rank) for value in values]
+
+
+def vmap_leading(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+    """`function`, mapped over this many leading axes of its arguments."""
+    for _ in range(axes):
+        function = jax.vmap(function)
+    return function
+
+
+def map_coordinates(function: Callable[[Array], Any], size: int) -> Any:
+    """`function(j)` for j < `size`, stacked on a last axis, in bounded memory."""
+    if size <= _COORDINATES_AT_ONCE:
+        return jax.vmap(function, out_axes=-1)(jnp.arange(size))
+    stacked = jax.lax.map(function, jnp.arange(size), batch_size=_COORDINATES_AT_ONCE)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), stacked)
+
+
+def derivatives_along(function: Callable[[Array], Array], x: Array, direction: Array) -> Any:
+    """The first and second derivatives of `function` at `x` in a fixed direction."""
+    x = jnp.asarray(x)
+    tangent = jnp.broadcast_to(direction, x.shape).astype(x.dtype)
+    return jax.jvp(lambda at: jax.jvp(function, (at,), (tangent,))[1], (x,), (tangent,))
+
+
+def require_between(name: str, value: Any, lower: float, upper: float = np.inf) -> None:
+    """Refuse a setting outside an open interval. A traced one cannot be checked, and passes."""
+    if not is_traced(value) and not np.all((as_floats(value) > lower) & (as_floats(value) < upper)):
+        where = f"above {lower:g}" if upper == np.inf else f"between {lower:g} and {upper:g}"
+        raise ValueError(f"{name} must be finite and strictly {where}, but is {value}.")

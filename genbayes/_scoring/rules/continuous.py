@@ -1,0 +1,211 @@
+"""Local rules for continuous data, which read the derivatives of log q at the observation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from genbayes._scoring.arrays import (
+    Array,
+    as_floats,
+    derivatives_along,
+    is_traced,
+    map_coordinates,
+    namespace,
+    vmap_leading,
+)
+from genbayes._scoring.distributions import ingredients
+from genbayes._scoring.rules.base import Rule
+from genbayes._scoring.supports import bounds, element, is_box, is_kind
+from genbayes._scoring.unnormalized import Unnormalized
+
+_KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
+_WITH_ATOMS = (
+    dist.Delta,
+    dist.HurdleProbs,
+    dist.ZeroInflatedProbs,
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
+
+
+def require_smooth(rule: Rule, q: Unnormalized) -> None:
+    """Refuse the NumPyro densities whose derivatives at a point hide what the rule must see."""
+    for part in ingredients(q):
+        if isinstance(part, _KINKED + _WITH_ATOMS):
+            flaw = "a kink" if isinstance(part, _KINKED) else "a point mass"
+            raise ValueError(
+                f"{rule!r} needs a smooth density, but {type(part).__name__} has {flaw}, where "
+                f"the rule is not proper. Use rules.Log()"
+                + (", rules.CRPS() or rules.DensityPower(beta)." if flaw == "a kink" else ".")
+            )
+        if isinstance(part, dist.TransformedDistribution) and _hides_boundary(part):
+            raise ValueError(
+                f"{rule!r} reads the boundary from the support, but this TransformedDistribution "
+                f"reports {part.support!r} for a base on {part.base_dist.support!r}. Pass the "
+                f"base's support as the transform's domain=, or use rules.Log()."
+            )
+
+
+def _hides_boundary(q: dist.TransformedDistribution) -> bool:
+    return (
+        type(q) is dist.TransformedDistribution
+        and is_kind(element(q.transforms[0].domain), constraints.real)
+        and not is_kind(element(q.base_dist.support), constraints.real)
+    )
+
+
+def has_no_boundary(support: constraints.Constraint) -> bool:
+    """Whether each entry ranges over the whole line or the circle."""
+    return is_kind(element(support), constraints.real, constraints.circular)
+
+
+@dataclass(frozen=True, repr=False)
+class Hyvarinen(Rule):
+    """Score matching (Hyvärinen 2005; Parry 2014, equation 9), in the form that suits the support.
+
+    With u = ∇ log q(x), the score is
+
+    - on the line, the circle and their products: Σⱼ ∂ⱼuⱼ + uⱼ²/2;
+    - with a boundary: Σⱼ hⱼ(∂ⱼuⱼ + uⱼ²/2) + uⱼ∂ⱼhⱼ, where h is (x − a)² on a half-line and
+      ((x − a)(b − x)/(b − a))² on an interval;
+    - on the sphere in Rᴰ: ½‖Pu‖² + tr(P∇u) − (D − 1)xᵀu, where P = I − xxᵀ;
+    - on the simplex: Σ over j < k of xⱼ²xₖ²((∂ⱼ − ∂ₖ)v + v²/2) + 2xⱼxₖ(xₖ − xⱼ)v, where
+      v = uⱼ − uₖ.
+
+    log q must be twice differentiable, and periodic on the circle. The score barely sees the
+    weights of well-separated modes.
+
+    Parameters
+    ----------
+    weight
+        Replaces h. It maps one observation to one weight, or to one per coordinate. It must be
+        positive inside the support, vanish on the boundary, and not depend on the parameters.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> Hyvarinen()(dist.Normal(0, 1), [0.0, 2.0]).tolist()
+    [-1.0, 1.0]
+    """
+
+    weight: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight is not None and not callable(self.weight):
+            raise TypeError(
+                "Hyvarinen's weight is a function h(x) of one observation. To scale the score, "
+                "write 2.0 * Hyvarinen(), or give score_factor a weight."
+            )
+
+    def check(self, q: Unnormalized) -> None:
+        if self.weight is not None and not is_box(q.support):
+            self._refuse(q, "a line, an interval or a box for its weight")
+        if not (is_box(q.support) or is_kind(q.support, constraints.sphere, constraints.simplex)):
+            self._refuse(q, "continuous data in a box, on a sphere or on a simplex")
+        require_smooth(self, q)
+
+    def terms(self, q: Unnormalized, x: Array) -> Array:
+        if is_kind(q.support, constraints.sphere):
+            return _on_sphere(q, x)
+        if is_kind(q.support, constraints.simplex):
+            return _on_simplex(q, x)
+        slope, curvature = q.derivatives(x)
+        plain = curvature + slope**2 / 2
+        if self.weight is not None:
+            h, h_slope = _given_weight(self.weight, q, x)
+        elif has_no_boundary(q.support):
+            return plain
+        else:
+            h, h_slope = map(q.coordinates, _boundary_weight(q.support, x))
+        return h * plain + h_slope * slope
+
+
+def _boundary_weight(support: constraints.Constraint, x: Array) -> tuple[Array, Array]:
+    """The default h and its derivative. One side of a box may be open where another is closed."""
+    limits = [as_floats(bound) for bound in bounds(support)]
+    xp = namespace(x, limits)
+    lower, upper = (xp.broadcast_to(_fixed(b) if is_traced(b) else b, x.shape) for b in limits)
+    has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
+    above, below = xp.where(has_lower, x - lower, 1.0), xp.where(has_upper, upper - x, 1.0)
+    width = xp.where(has_lower & has_upper, upper - lower, 1.0)
+    root = above * below / width
+    return root**2, 2 * root * (has_lower * below - has_upper * above) / width
+
+
+@jax.custom_jvp
+def _fixed(bound: Array) -> Array:
+    """The identity. Only differentiation can tell a traced parameter from traced data."""
+    return bound
+
+
+@_fixed.defjvp
+def _refuse_moving_bound(primals: Any, tangents: Any) -> NoReturn:
+    raise ValueError(
+        "Hyvarinen() is not proper when the boundary of the support depends on a parameter. "
+        "Fix the boundary, or use rules.Log() or rules.CRPS()."
+    )
+
+
+def _given_weight(weight: Callable[[Any], Any], q: Unnormalized, x: Array) -> tuple[Array, Array]:
+    def with_slopes(one: Array) -> tuple[Array, Array]:
+        def flat(entries: Array) -> Array:
+            h = jnp.asarray(weight(entries.reshape(one.shape)), dtype=float)
+            return jnp.broadcast_to(h, one.shape).ravel()
+
+        def own_slope(j: Array) -> Array:
+            axis = (jnp.arange(one.size) == j).astype(one.dtype)
+            return jax.jvp(flat, (one.ravel(),), (axis,))[1][j]
+
+        return flat(one.ravel()), map_coordinates(own_slope, one.size)
+
+    return vmap_leading(with_slopes, x.ndim - q.support.event_dim)(jnp.asarray(x))
+
+
+def _on_sphere(q: Unnormalized, x: Array) -> Array:
+    slope, curvature = q.derivatives(x)
+    radial, radial_curvature = derivatives_along(q.log_density, x, x)
+    tangential = slope - radial[..., None] * x
+    laplacian = curvature.sum(-1) - radial_curvature - (x.shape[-1] - 1) * radial
+    return ((tangential**2).sum(-1) / 2 + laplacian)[..., None]
+
+
+def _on_simplex(q: Unnormalized, x: Array) -> Array:
+    first, second = np.triu_indices(x.shape[-1], 1)
+    axes = np.eye(x.shape[-1])
+    directions = jnp.asarray(axes[first] - axes[second])
+    slope, curvature = map_coordinates(
+        lambda pair: derivatives_along(q.log_density, x, directions[pair]), len(first)
+    )
+    a, b = x[..., first], x[..., second]
+    return (a * b) ** 2 * (curvature + slope**2 / 2) + 2 * a * b * (b - a) * slope
+
+
+@dataclass(frozen=True, repr=False)
+class LogCosh(Rule):
+    """A local rule that outliers move less: Σⱼ uⱼ tanh uⱼ − log cosh uⱼ + ∂ⱼuⱼ(1 − tanh² uⱼ).
+
+    Here u = ∇ log q(x). It is equation 8 of Parry (2014) with φ = −q log cosh(q′/q). It is close
+    to `Hyvarinen` where |u| is small and levels off beyond |u| ≈ 1, so the units of x matter.
+
+    >>> import numpyro.distributions as dist
+    >>> print(f"{LogCosh()(dist.Normal(0, 1), 100.0):.4f}")
+    0.6931
+    """
+
+    def check(self, q: Unnormalized) -> None:
+        if not has_no_boundary(q.support):
+            self._refuse(q, "continuous data on the whole line or the circle")
+        require_smooth(self, q)
+
+    def terms(self, q: Unnormalized, x: Array) -> Array:
+        slope, curvature = q.derivatives(x)
+        tanh = jnp.tanh(slope)
+        log_cosh = jnp.logaddexp(slope, -slope) - np.log(2)
+        return slope * tanh - log_cosh + curvature * (1 - tanh**2)

@@ -1,0 +1,201 @@
+"""Densities known up to a constant, and the local questions that scoring rules ask of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import constraints
+
+from genbayes._scoring.arrays import (
+    Array,
+    as_floats,
+    derivatives_along,
+    map_coordinates,
+    namespace,
+    vmap_leading,
+)
+from genbayes._scoring.supports import Each
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """How the terms of one observed field or network depend on each other.
+
+    `size` counts the terms that a rule returns. `edges`, of shape (E, 2), lists each pair of
+    adjacent terms once. It is empty where the terms are independent, and None where the
+    dependence reaches too far to list.
+    """
+
+    size: int
+    edges: np.ndarray | None
+
+
+class Unnormalized:
+    """A density or mass function q, known only up to its normalising constant.
+
+    Local rules such as `Hyvarinen` and `Count` can score it, because they read only ratios and
+    derivatives of q (Parry 2014, section 3). It cannot act as a likelihood.
+
+    Parameters
+    ----------
+    log_density
+        `log_density(x, *given_row)` is log q(x), plus any constant, for one observation. On a
+        discrete support `x` holds integers.
+    support
+        A NumPyro constraint on one observation. Rules read it to choose their form. For a vector
+        use `constraints.real_vector` or `constraints.independent(entry, 1)`.
+    given
+        Arrays with one row per observation, such as a linear predictor.
+
+    Examples
+    --------
+    >>> from numpyro.distributions import constraints
+    >>> from genbayes import rules
+    >>> q = Unnormalized(
+    ...     lambda x, mean: -((x - mean) ** 2) / 2, support=constraints.real, given=([0.0, 1.0],)
+    ... )
+    >>> rules.Hyvarinen()(q, [2.0, 2.0]).tolist()
+    [1.0, -0.5]
+    """
+
+    support: constraints.Constraint
+    batch_shape: tuple[int, ...] = ()
+    # None where only the observations say how long a vector is.
+    event_shape: tuple[int, ...] | None = None
+    can_sample: bool = False
+
+    def __init__(
+        self, log_density: Callable[..., Any], *, support: constraints.Constraint, given: Any = ()
+    ) -> None:
+        if not callable(log_density):
+            raise TypeError("log_density must be a function of one observation, not its value.")
+        self._function = log_density
+        self._set_support(support)
+        self._given = [_as_rows(a) for a in (given if isinstance(given, tuple | list) else [given])]
+        lengths = {len(array) for array in self._given if array.ndim}
+        if len(lengths) > 1:
+            raise ValueError(
+                f"Each array in given needs one row per observation, but their lengths are "
+                f"{sorted(lengths)}. Let log_density close over anything that rows share."
+            )
+        self.batch_shape = tuple(lengths)
+
+    def _set_support(self, support: constraints.Constraint) -> None:
+        if not isinstance(support, constraints.Constraint):
+            raise TypeError(
+                f"support must be a NumPyro constraint, such as constraints.real or "
+                f"constraints.interval(0, 1), but is {support!r}."
+            )
+        self.support = Each(support, 0) if isinstance(support, constraints.independent) else support
+        if support.event_dim == 0:
+            self.event_shape = ()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(support={self.support!r}, batch_shape={self.batch_shape})"
+
+    def log_density(self, x: Array) -> jax.Array:
+        """log q(x) up to a constant, for each of a batch of observations inside the support."""
+        x = self.broadcast(x)
+        leading = x.ndim - self.support.event_dim - len(self.batch_shape)
+        if not self.batch_shape:
+            return vmap_leading(lambda one: self._one(one, *self._given), leading)(x)
+        rows = x.shape[leading]
+        given = [namespace(a).broadcast_to(a, (rows, *a.shape[1:])) for a in self._given]
+        return vmap_leading(lambda batch: jax.vmap(self._one)(batch, *given), leading)(x)
+
+    def _one(self, x: Array, *given_row: Array) -> jax.Array:
+        value = jnp.asarray(self._function(x, *given_row), dtype=float)
+        if value.shape:
+            raise ValueError(
+                f"log_density must return one number for one observation, but gave shape "
+                f"{value.shape} for an x of shape {x.shape}. Pass per-observation arrays in "
+                f"given=(...), and give a vector observation a support such as "
+                f"constraints.real_vector."
+            )
+        return value
+
+    def log_prob(self, value: Any) -> NoReturn:
+        """Refuse, because the normalising constant is unknown."""
+        raise TypeError(
+            f"{type(self).__name__} has no normalising constant, so it is not a likelihood. Use "
+            f"score_factor(name, rule, q, obs=...) with a local rule, such as rules.Hyvarinen(), "
+            f"rules.Pseudolikelihood() or rules.Count()."
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse as `log_prob` does: this is how `numpyro.sample` draws from a distribution."""
+        self.log_prob(None)
+
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Draws of shape `sample_shape + batch_shape + event_shape`, if `can_sample`."""
+        raise TypeError(
+            f"This {type(self).__name__} has no simulator. Use one of genbayes.families, or "
+            f"subclass it with a sample method and can_sample = True."
+        )
+
+    def field(self, obs: Any) -> Field | None:
+        """The dependence among a rule's terms if `obs` is one field or network, else None."""
+        return None
+
+    # What follows is all that local rules use. A family overrides it with cheaper formulas.
+
+    def broadcast(self, x: Array) -> Array:
+        """Observations repeated to the batch shape, and as integers if they are discrete."""
+        xp = namespace(x)
+        x = xp.asarray(x, dtype=int if self.support.is_discrete else float)
+        split = x.ndim - self.support.event_dim
+        if self.event_shape not in (None, x.shape[split:]):
+            raise ValueError(
+                f"One observation of this {type(self).__name__} has shape {self.event_shape}, but "
+                f"obs has shape {x.shape}. Put replicates first, and flatten a grid row by row."
+            )
+        try:
+            batch_shape = np.broadcast_shapes(x.shape[:split], self.batch_shape)
+        except ValueError:
+            raise ValueError(
+                f"obs holds observations in the shape {x.shape[:split]}, which does not broadcast "
+                f"with the batch shape {self.batch_shape} of q. Give q one row per observation."
+            ) from None
+        return xp.broadcast_to(x, batch_shape + x.shape[split:])
+
+    def coordinates(self, x: Array) -> Array:
+        """The free entries of each observation, on one last axis."""
+        split = x.ndim - self.support.event_dim
+        return x.reshape((*x.shape[:split], math.prod(x.shape[split:])))
+
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        """∂ⱼ log q and ∂ⱼ² log q for each coordinate j, shaped like `coordinates(x)`."""
+        size = self.coordinates(x).shape[-1]
+        event_shape = x.shape[x.ndim - self.support.event_dim :]
+
+        def along_axis(j: Array) -> tuple[Array, Array]:
+            axis = (jnp.arange(size) == j).reshape(event_shape)
+            return derivatives_along(self.log_density, x, axis)
+
+        return map_coordinates(along_axis, size)
+
+    def log_ratios(self, x: Array, values: Array) -> Array:
+        """log q(y) − log q(x), where y is x with coordinate j alone set to `values[k, ..., j]`.
+
+        `values` has a first axis of alternatives, followed by the shape of `coordinates(x)`.
+        """
+        size = values.shape[-1]
+        current = self.coordinates(x)[None]
+
+        def moved(j: Array) -> Array:
+            chosen = (jnp.arange(size) == j).reshape((1,) * (values.ndim - 1) + (size,))
+            return self.log_density(jnp.where(chosen, values, current).reshape(-1, *x.shape))
+
+        return map_coordinates(moved, size) - self.log_density(x)[None, ..., None]
+
+
+def _as_rows(value: Any) -> Array:
+    """An array of floats, unless it holds integers or booleans, which may serve as an index."""
+    array = namespace(value).asarray(value)
+    if array.dtype.kind in "iu":
+        return array.astype(int)
+    return array if array.dtype.kind == "b" else as_floats(value)
