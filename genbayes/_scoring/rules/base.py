@@ -1,8 +1,8 @@
 """What every scoring rule shares: checks on its input, and one value per observation."""
 
 from abc import ABC, abstractmethod
-from dataclasses import fields
-from typing import Any, ClassVar, NoReturn
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn
 
 import jax
 from numpyro.distributions import constraints
@@ -14,11 +14,9 @@ from genbayes._scoring.supports import element, is_box, is_kind, nan_outside, sc
 from genbayes._scoring.unnormalized import Unnormalized
 
 
+@dataclass(frozen=True, repr=False)
 class Rule(ABC):
     """A proper scoring rule S(x, Q): the cost of quoting Q when x happens. Lower is better."""
-
-    # Subclasses are dataclasses, whose fields are the settings that the repr shows.
-    __dataclass_fields__: ClassVar[dict[str, Any]] = {}
 
     def __call__(self, q: Any, obs: Any) -> jax.Array:
         """One score per observation; for one field, one per node; for one network, one per dyad."""
