@@ -1,0 +1,49 @@
+"""Double precision and real errors where the input is known; plain JAX where it is traced."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from genbayes._scoring.arrays import Array, is_traced
+
+# A closed form runs one operation at a time, each compiled once for all calls. A quadrature has too
+# many operations for that, and is compiled whole.
+_LONGEST_UNCOMPILED = 150
+
+
+def precisely(function: Callable[..., Array], *args: Any, failure: str) -> Array:
+    """`function(*args)`, in float64 and as a NumPy array unless something in it is traced.
+
+    A known result that holds NaN raises a ValueError with the message `failure`.
+    """
+    # NumPyro broadcasts its parameters implicitly.
+    with jax.numpy_rank_promotion("allow"):
+        # Under jit, even arithmetic on constants is traced.
+        result = None if is_traced(args, jnp.add(0, 0)) else _in_float64(function, args)
+        if result is None:
+            return function(*args)
+    failed = np.argwhere(np.isnan(result))
+    if len(failed):
+        where = f" This happened first at index {failed[0].tolist()}." if result.ndim else ""
+        raise ValueError(failure + where)
+    return result[()]
+
+
+def _in_float64(function: Callable[..., Array], args: Any) -> Array | None:
+    """The result, or None if a tracer of `grad` or `vmap` hides in the function's closure."""
+    with jax.enable_x64():
+        traced = jax.make_jaxpr(lambda: function(*jax.tree.map(_widened, args)))()
+        if is_traced(traced.consts):
+            return None
+        run = partial(jax.core.eval_jaxpr, traced.jaxpr)
+        is_long = len(traced.eqns) > _LONGEST_UNCOMPILED
+        return np.asarray((jax.jit(run) if is_long else run)(traced.consts)[0])
+
+
+def _widened(leaf: Any) -> Any:
+    # A copy, because JAX remembers the precision at which it has already traced a NumPy array.
+    return np.array(leaf, dtype=float) if np.asarray(leaf).dtype.kind == "f" else leaf

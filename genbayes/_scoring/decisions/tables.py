@@ -1,0 +1,109 @@
+"""Quadrature rules as tables of a distribution: reweighting them, and reading from them."""
+
+from abc import abstractmethod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.special import logsumexp
+from numpyro.distributions.constraints import Constraint
+
+from genbayes._scoring.arrays import Array, nan_unless
+from genbayes._scoring.axis import Axis
+from genbayes._scoring.quadrature import Quadrature, quadrature, tail_masses, weighted_sum
+from genbayes._scoring.supports import bounds
+
+
+def quantiles(rule: Quadrature, levels: Array) -> Array:
+    """Quantiles at `levels`, which broadcast with the batch: exact on atoms, else interpolated."""
+    if jnp.issubdtype(rule.nodes.dtype, jnp.integer):
+        return atom_quantiles(rule.nodes, jnp.exp(rule.log_weights), levels)
+    # Nodes without weight are out of order, so each is replaced by the one before it.
+    used = rule.log_weights != -jnp.inf
+    first = jnp.where(used, rule.nodes, jnp.inf).min(0)
+    nodes = jax.lax.cummax(jnp.where(used, rule.nodes, first))
+    below = jax.lax.cummax(tail_masses(rule)[0])
+    interpolate = jnp.vectorize(jnp.interp, signature="(),(n),(n)->()")
+    return interpolate(levels, jnp.moveaxis(below, 0, -1), jnp.moveaxis(nodes, 0, -1))
+
+
+def atom_quantiles(atoms: Array, weights: Array, levels: Array) -> Array:
+    """The first of the sorted atoms at which the total weight reaches each level."""
+
+    def first(level: Array, total: Array, atoms: Array) -> Array:
+        # Rounding must not decide a tie, such as for the median of a fair coin.
+        target = level * total[-1] * (1 - 16 * jnp.finfo(total.dtype).eps)
+        return jnp.where(jnp.isnan(target), jnp.nan, atoms[jnp.searchsorted(total, target)])
+
+    columns = (jnp.moveaxis(array, 0, -1) for array in (jnp.cumsum(weights, axis=0), atoms))
+    return jnp.vectorize(first, signature="(),(n),(n)->()")(levels, *columns)
+
+
+def reweighted(
+    rule: Quadrature, log_factor: Array, support: Constraint
+) -> tuple[Quadrature, Array]:
+    """The rule for a density times exp(`log_factor`), and the log of that product's total.
+
+    Both are NaN where the nodes stop short of the product's mass, or are too few to resolve it.
+    """
+    used = rule.log_weights != -jnp.inf
+    log_weights = rule.log_weights + jnp.where(used, log_factor, 0.0)
+    log_total = logsumexp(log_weights, axis=0)
+    rule = Quadrature(rule.nodes, log_weights - log_total)
+    weights = jnp.exp(rule.log_weights)
+    if support.is_discrete:
+        lower, upper = bounds(support)
+        cut = weights[0] * (rule.nodes[0] > lower) + weights[-1] * (rule.nodes[-1] < upper)
+        sound = cut < 1e-7
+    else:
+        sound = (weighted_sum(rule, 1.0) > 0) & (weights.max(0) < 0.2)
+    return Quadrature(rule.nodes, nan_unless(sound, rule.log_weights)), nan_unless(sound, log_total)
+
+
+def focused_quadrature(q: dist.Distribution, point: Array, width: Array) -> Quadrature:
+    """A rule for the continuous `q`, with extra nodes within a few `width`s of a kink at `point`.
+
+    The width is measured on the `Axis` of q.
+    """
+    return quadrature(q, split=point, detail=_Bump(q.support, point, width))
+
+
+class _Bump(dist.Distribution):
+    """A normal density on the `Axis` of a support."""
+
+    def __init__(self, support: Constraint, point: Array, width: Array) -> None:
+        self._support, self.axis = support, Axis.of(support)
+        self.loc, self.scale = self.axis.from_support(point), width
+        super().__init__(np.broadcast_shapes(point.shape, width.shape), validate_args=False)
+
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
+        t = self.axis.from_support(value)
+        return jax.scipy.stats.norm.logpdf(t, self.loc, self.scale) - self.axis.to_support(t)[1]
+
+
+class Tabulated(dist.Distribution):
+    """A distribution of one number whose draws and moments come from a quadrature rule."""
+
+    @abstractmethod
+    def _table(self) -> Quadrature:
+        """The rule, with a shape that broadcasts to (nodes, *batch_shape) at the same rank."""
+
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        with jax.numpy_rank_promotion("allow"):
+            draws = quantiles(self._table(), 1 - jax.random.uniform(key, self.shape(sample_shape)))
+        if not self.support.is_discrete:
+            return draws
+        # An integer cannot be NaN, so a failed draw is put outside the support instead.
+        return jnp.where(jnp.isnan(draws), jnp.iinfo(jnp.int32).min, draws).astype(int)
+
+    @property
+    def mean(self) -> jax.Array:
+        table = self._table()
+        return jnp.broadcast_to(weighted_sum(table, table.nodes), self.batch_shape)
+
+    @property
+    def variance(self) -> jax.Array:
+        table = self._table()
+        deviations = table.nodes - weighted_sum(table, table.nodes)[None]
+        return jnp.broadcast_to(weighted_sum(table, deviations**2), self.batch_shape)
