@@ -1,0 +1,268 @@
+"""`loss_factor` and `score_factor`: NumPyro sites that stand where a likelihood would."""
+
+import copy
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.distributions import Distribution, Unit, constraints
+from numpyro.primitives import Messenger
+
+from genbayes._model import observations
+from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
+from genbayes._scoring.losses import Loss
+from genbayes._scoring.rules import Rule
+from genbayes._scoring.unnormalized import Unnormalized
+
+
+class Factor(Unit):
+    """A loss or score, already evaluated: only its arrays may cross the edge of a `scan`."""
+
+    pytree_data_fields = ("log_factor", "losses", "observed", "valid", "weight", "kept", "act")
+    pytree_aux_fields = ("name", "kind", "label", "domain")
+
+    name: str
+    kind: str
+    label: str
+    domain: str
+    losses: Any
+    observed: Any
+    valid: Any
+    weight: Any
+    kept: Any = None
+    act: Any = None
+    # These hold closures, so `scan` drops them.
+    quote: Distribution | Unnormalized | None = None
+    evaluate: Callable[[Any], Any] | None = None
+    is_custom = False
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return jnp.shape(self.log_factor)
+
+    def expand(self, batch_shape: tuple[int, ...]) -> "Factor":
+        if np.prod(batch_shape) != np.prod(self.batch_shape):
+            refuse_shapes(self.name, "the loss", self.batch_shape, f"its plate has {batch_shape}")
+        expanded = copy.copy(self)
+        expanded.log_factor = jnp.reshape(self.log_factor, batch_shape)
+        return expanded
+
+    def mask(self, mask: Any) -> "Factor":
+        if not broadcasts_to(jnp.shape(mask), self.batch_shape):
+            other = f"its mask has {jnp.shape(mask)}"
+            refuse_shapes(self.name, "the loss", self.batch_shape, other)
+        masked = copy.copy(self)
+        kept = jnp.broadcast_to(mask, self.batch_shape)
+        masked.kept = kept if self.kept is None else kept & self.kept
+        masked.log_factor = jnp.where(kept, self.log_factor, 0.0)
+        return masked
+
+
+def loss_factor(
+    name: str, loss: Callable[[Any, Any], Any], prediction: Any, *, obs: Any, weight: Any = 1.0
+) -> None:
+    """Multiply the target by exp(−weight · loss(prediction, obs)).
+
+    Args:
+        name: The site's name.
+        loss: One of `gb.losses`, or any `loss(prediction, obs)` with one value per observation.
+        prediction: What the parameters predict for each observation.
+        obs: The observations. With None, the site adds nothing and records `prediction`.
+        weight: Scales the loss of each observation. It does not say that a row stands for
+            several: for a frequency table, pass `counts=` to the verb.
+
+    Examples:
+        >>> import genbayes as gb, numpyro
+        >>> def model():
+        ...     gb.loss_factor("y", gb.losses.Squared(), 0.0, obs=[1.0, 3.0], weight=0.5)
+        >>> float(numpyro.infer.util.log_density(model, (), {}, {})[0])
+        -5.0
+    """
+    _check_callable(name, loss, "loss(prediction, obs)", Rule, "score_factor")
+    if obs is None:
+        numpyro.deterministic(name, prediction)
+        return
+    obs = observations.as_observed(name, obs)
+    is_array = hasattr(prediction, "shape") or isinstance(prediction, Number)
+    if is_array and _misaligned(jnp.shape(prediction), obs.shape, isinstance(loss, Loss)):
+        refuse_shapes(name, "obs", obs.shape, f"the prediction has {jnp.shape(prediction)}")
+    support = getattr(loss, "support", constraints.real)
+    factor = _evaluate(name, partial(loss, prediction), obs, support, weight)
+    factor.kind, factor.label, factor.is_custom = "loss", _label(loss), not isinstance(loss, Loss)
+    factor.act = prediction if is_array else None
+    _add_site(factor)
+
+
+def score_factor(
+    name: str,
+    rule: Callable[[Any, Any], Any],
+    q: Distribution | Unnormalized,
+    *,
+    obs: Any,
+    weight: Any = 1.0,
+) -> None:
+    """Multiply the target by exp(−weight · rule(q, obs)).
+
+    Args:
+        name: The site's name.
+        rule: One of `gb.rules`, or any `rule(q, obs)` with one value per observation.
+        q: The quoted distribution: one of NumPyro's, or an `Unnormalized`.
+        obs: The observations. With None, the site adds nothing, and records a draw from `q`
+            if `q` can be simulated.
+        weight: Scales the score of each observation. It does not say that a row stands for
+            several: for a frequency table, pass `counts=` to the verb.
+
+    Examples:
+        >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+        >>> def model():
+        ...     gb.score_factor("x", gb.rules.Hyvarinen(), dist.Normal(0, 1), obs=[2.0])
+        >>> float(numpyro.infer.util.log_density(model, (), {}, {})[0])
+        -1.0
+    """
+    _check_callable(name, rule, "rule(q, obs)", Loss, "loss_factor")
+    if not isinstance(q, Distribution | Unnormalized):
+        raise TypeError(
+            f"Site '{name}' scores a {type(q).__name__}, but q must be a NumPyro distribution or "
+            "a gb.Unnormalized. For a point prediction, use gb.loss_factor."
+        )
+    if obs is None:
+        _record_draw(name, q)
+        return
+    obs = observations.as_observed(name, obs)
+    batch = obs.shape[: max(obs.ndim - q.support.event_dim, 0)]
+    if _misaligned(q.batch_shape, batch, elementwise=True):
+        refuse_shapes(name, "obs", obs.shape, f"q has batch shape {q.batch_shape}")
+    field = q.field(obs) if isinstance(q, Unnormalized) else None
+    factor = _evaluate(name, partial(rule, q), obs, q.support, weight, field is not None)
+    factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
+    factor.quote = q
+    _add_site(factor)
+
+
+def _check_callable(name: str, function: Any, call: str, other: type, other_verb: str) -> None:
+    if isinstance(function, type):
+        raise TypeError(f"Site '{name}' was given a class. Call it: {function.__name__}(...).")
+    if isinstance(function, other):
+        raise TypeError(f"Site '{name}' was given {function!r}, which belongs in gb.{other_verb}.")
+    if not callable(function):
+        raise TypeError(f"Site '{name}' needs a function {call}, not {function!r}.")
+
+
+def _misaligned(shape: tuple[int, ...], observed: tuple[int, ...], elementwise: bool) -> bool:
+    """Whether broadcasting would pair an observation with several predictions."""
+    if not observed or broadcasts_to(shape, observed):
+        return False
+    # A custom loss may take any shapes, such as (n, classes) with (n,); a column is still a slip.
+    return elementwise or (shape == (*observed, 1) or observed == (*shape, 1))
+
+
+def _evaluate(
+    name: str,
+    function: Callable[[Any], Any],
+    obs: Any,
+    support: constraints.Constraint,
+    weight: Any,
+    is_field: bool = False,
+) -> Factor:
+    mask = numpyro.get_mask()
+    valid = observations.inside(obs, support)
+    usable = valid & mask if mask is not None and jnp.shape(mask) == valid.shape else valid
+    losses = jnp.asarray(function(_fill(obs, usable, support)))
+    if obs.ndim and not is_field and losses.shape != obs.shape[: losses.ndim]:
+        refuse_shapes(name, "the loss", losses.shape, f"obs has {obs.shape}")
+    valid = valid.all(tuple(range(losses.ndim, valid.ndim)))
+    if mask is None or broadcasts_to(jnp.shape(mask), losses.shape):
+        observations.check_observations(name, obs, valid, mask, support)
+    if not (is_concrete(valid) and valid.all()):
+        losses = jnp.where(valid, losses, jnp.nan)
+
+    weight = _checked_weight(name, weight, losses.shape)
+    factor = Factor(-weight * losses)
+    factor.name, factor.domain, factor.observed, factor.weight = name, str(support), obs, weight
+    factor.losses, factor.valid = losses, jnp.broadcast_to(valid, losses.shape)
+    factor.evaluate = lambda other: weight * function(other)
+    return factor
+
+
+def _fill(obs: Any, usable: Any, support: constraints.Constraint) -> Any:
+    """`obs` with harmless values in the gaps, because a masked NaN still spoils a gradient."""
+    xp = np if is_concrete(obs, usable, support) else jnp
+    if xp is np and usable.all():
+        return obs
+    if support is constraints.real:
+        # A custom loss has a domain of its own, and a real observation is sure to be in it.
+        first = xp.ravel(obs)[xp.argmax(usable)]
+        return xp.where(usable, obs, xp.where(usable.any(), first, 1))
+    with jax.ensure_compile_time_eval():
+        filler = xp.asarray(support.feasible_like(obs))
+    return xp.where(usable.reshape(usable.shape + (1,) * (obs.ndim - usable.ndim)), obs, filler)
+
+
+def _checked_weight(name: str, weight: Any, shape: tuple[int, ...]) -> Any:
+    weight = observations.as_observed(name, weight)
+    if not broadcasts_to(weight.shape, shape):
+        refuse_shapes(name, "the loss", shape, f"its weight has {weight.shape}")
+    if is_concrete(weight) and (bad := ~(np.isfinite(weight) & (weight >= 0))).any():
+        raise ValueError(
+            f"The weight of site '{name}' must be finite and not negative, but is not in "
+            f"{observations.first_rows(bad)}. To leave rows out, give them weight 0."
+        )
+    return observations.require_fixed_weight(name, "weight", 1.0 * weight)
+
+
+def _label(function: Any) -> str:
+    """A name that two losses share only if they compute the same thing."""
+    if isinstance(function, partial):
+        return f"{_label(function.func)} with {function.args} {function.keywords}"
+    if not inspect.isfunction(function):
+        return repr(function)
+    scope = inspect.getclosurevars(function)
+    settings = [v for v in (scope.nonlocals | scope.globals).values() if isinstance(v, Number)]  # type: ignore[operator]
+    code = function.__code__
+    recipe = code.co_code, code.co_consts, code.co_names, function.__defaults__, settings
+    return f"{function.__name__} #{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+
+
+def _add_site(factor: Factor) -> None:
+    empty = jnp.zeros((*factor.batch_shape, 0))
+    numpyro.sample(factor.name, factor, obs=empty, infer={"is_auxiliary": True})
+
+
+class _Simulator(Distribution):
+    """An `Unnormalized` as far as plates need it, so that they can repeat its draws."""
+
+    support = constraints.real
+
+    def __init__(self, q: Unnormalized) -> None:
+        self.q = q
+        shape = jax.eval_shape(q.sample, jax.random.key(0)).shape
+        super().__init__(q.batch_shape, shape[len(q.batch_shape) :])
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return self.q.sample(key, sample_shape)
+
+
+class _NotLatent(Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        msg["is_observed"] = True
+
+
+def simulator(q: Distribution | Unnormalized | None) -> Distribution | None:
+    """A distribution that draws from `q`, if anything can."""
+    if isinstance(q, Unnormalized):
+        return _Simulator(q) if q.can_sample else None
+    return q
+
+
+def _record_draw(name: str, q: Distribution | Unnormalized) -> None:
+    with _NotLatent():
+        key = numpyro.prng_key()
+        if key is not None and (source := simulator(q)) is not None:
+            numpyro.sample(name, source.mask(False), rng_key=key, infer={"role": "prediction"})

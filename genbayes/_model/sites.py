@@ -1,0 +1,189 @@
+"""Running a model once, and reading each observed site as losses arranged in rows."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution, Unit
+from numpyro.primitives import Messenger
+
+from genbayes._model import observations
+from genbayes._model.arguments import check_indexes, copy_argument
+from genbayes._model.factors import Factor
+from genbayes._model.latents import Assign, Visit, take_notes
+from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
+from genbayes._model.tempering import DataSites, Site, unwrap
+from genbayes._scoring.unnormalized import Field, Unnormalized
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool(np.isfinite(values).all() and (np.floor(values) == values).all())
+
+
+class _Screen(Messenger):
+    """Refuses subsampling, and gives observed values the type that their site expects."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
+            raise ValueError(
+                f"Plate '{msg['name']}' is subsampled, so NUTS would see one random batch and "
+                "not the data. Remove subsample_size, or run gb.tempered(model, eta) under SVI."
+            )
+        if msg["type"] != "sample" or not msg["is_observed"] or isinstance(unwrap(msg["fn"]), Unit):
+            return
+        value = observations.as_observed(msg["name"], msg["value"])
+        if not msg["fn"].support.is_discrete:
+            value = value.astype(float)
+        elif value.dtype == bool or (is_concrete(value) and _is_whole(value)):
+            value = value.astype(int)
+        msg["value"] = value
+
+
+@dataclass(frozen=True)
+class Call:
+    """A model with its arguments."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    data_sites: Any = None
+
+    @classmethod
+    def of(
+        cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None, data_sites: Any
+    ) -> "Call":
+        if not callable(model):
+            raise TypeError(f"The first argument must be a NumPyro model, not {model!r}.")
+        check_indexes(args, kwargs)
+        names = DataSites(data_sites).names
+        return cls(model, tuple(map(copy_argument, args)), copy_argument(dict(kwargs or {})), names)
+
+    def run(
+        self, choose: Callable[[Visit, Site], Any], key: Any = None
+    ) -> tuple[dict[str, Site], dict[str, Any]]:
+        """The model's sites, with latent values from `choose`, and the notes that it left."""
+        # The model runs more than once, and may change its arguments in place.
+        args = [copy_argument(argument) for argument in self.args]
+        roles = DataSites(self.data_sites)
+        with handlers.trace() as sites, Assign(choose), handlers.seed(rng_seed=key), roles, _Screen():
+            self.model(*args, **copy_argument(self.kwargs))
+        roles.check_names(must_be_observed=key is None)
+        return sites, take_notes(sites)
+
+
+def is_data(site: Site) -> bool:
+    return site["type"] == "sample" and site["infer"].get("role") == "data"
+
+
+def _mask_of(fn: Distribution) -> Any:
+    """What all the masks round a distribution keep, or None. NumPyro has no accessor for it."""
+    mask = None
+    while isinstance(fn, ExpandedDistribution | MaskedDistribution):
+        if isinstance(fn, MaskedDistribution):
+            mask = fn._mask if mask is None else mask & fn._mask
+        fn = fn.base_dist
+    return mask
+
+
+def field_of(site: Site) -> Field | None:
+    """The dependence within a site, if it observes one field or network."""
+    fn = site.get("fn")
+    is_unnormalized = isinstance(fn, Factor) and isinstance(fn.quote, Unnormalized)
+    return fn.quote.field(fn.observed) if is_unnormalized else None  # type: ignore[union-attr]
+
+
+class Observed:
+    """An observed site, whether a factor or a likelihood, read in one way."""
+
+    def __init__(self, site: Site, replacement: Any = None) -> None:
+        self.site, self.name, fn = site, site["name"], site["fn"]
+        if isinstance(fn, Factor):
+            self.kind, self.label, self.domain = fn.kind, fn.label, fn.domain
+            self.value, self.weight, self.kept = fn.observed, fn.weight, fn.kept
+            self.valid, self.losses = fn.valid, -fn.log_factor
+            if replacement is not None:
+                self.losses = jnp.where(self.mask, fn.evaluate(replacement), 0)  # type: ignore[misc]
+        else:
+            self.value, self.weight, self.kept = site["value"], 1.0, _mask_of(fn)
+            self._read_density(fn)
+        self.shape = jnp.shape(self.losses)
+        self.scale = site["scale"]
+        if self.scale is not None:
+            self.scale = observations.as_observed(self.name, self.scale)
+            if not broadcasts_to(self.scale.shape, self.shape):
+                refuse_shapes(self.name, "the loss", self.shape, f"its scale has {self.scale.shape}")
+        self.is_serial = "_scan_current_index" in site["infer"]
+        self.axis, self.rows_key = self._find_rows()
+
+    def _read_density(self, fn: Distribution) -> None:
+        self.domain = str(fn.support)
+        if isinstance(unwrap(fn), Unit):
+            self.kind, self.label, self.valid = "loss", f"factor {self.name}", True
+            self.losses = -fn.log_prob(self.value)
+            return
+        self.kind = "likelihood"
+        self.label = "log probability" if fn.support.is_discrete else "log density"
+        batch = self.value.shape[: max(self.value.ndim - fn.event_dim, 0)]
+        if batch and not broadcasts_to(fn.batch_shape, batch):
+            other = f"its distribution or plate has {fn.batch_shape}"
+            refuse_shapes(self.name, "obs", self.value.shape, other)
+        self.valid = observations.inside(self.value, fn.support)
+        observations.check_observations(self.name, self.value, self.valid, self.kept, fn.support)
+        # NumPyro's own support check calls NumPy on a NumPy value, even if the bounds are traced.
+        value = self.value if is_concrete(fn.support) else jnp.asarray(self.value)
+        self.losses = -fn.log_prob(value)
+        if not is_concrete(self.valid, self.kept):
+            self.losses = jnp.where(self.valid | ~jnp.asarray(self.mask), self.losses, jnp.nan)
+
+    def _find_rows(self) -> tuple[int | None, Hashable]:
+        """The axis that indexes rows, and a key that is equal for sites that share them."""
+        plates = self.site["cond_indep_stack"]
+        if field_of(self.site) is not None:
+            return 0, self.name
+        if plates and not self.is_serial:
+            return plates[-1].dim, (plates[-1].name, plates[-1].size)
+        return (0, self.shape[0]) if self.shape else (None, self.name)
+
+    @property
+    def mask(self) -> Any:
+        return True if self.kept is None else self.kept
+
+    @property
+    def terms(self) -> jax.Array:
+        """The losses times the site's own scale."""
+        if self.scale is None:
+            return self.losses
+        return observations.require_fixed_weight(self.name, "scale", self.scale) * self.losses
+
+    @property
+    def unmasked(self) -> jax.Array:
+        """The losses as they were before any mask hid them."""
+        fn = self.site["fn"]
+        if isinstance(fn, Factor):
+            return jnp.where(fn.valid, fn.losses, 0)
+        if self.kept is None or self.kind != "likelihood":
+            return self.losses
+        return -unwrap(fn).log_prob(jnp.asarray(fn.support.feasible_like(self.value)))
+
+    def by_row(self, values: Any) -> jax.Array:
+        """Values shaped like the losses, summed within each row."""
+        values = jnp.broadcast_to(values, self.shape)
+        if self.axis is None:
+            return values[None]
+        others = [i for i in range(values.ndim) if i != self.axis % values.ndim]
+        return values.sum(others) if others else values
+
+    def coupling(self) -> jax.Array:
+        """How far the losses of some rows move when the other rows observe something else."""
+        fn = self.site["fn"]
+        testable = isinstance(fn, Factor) and fn.is_custom and field_of(self.site) is None
+        if not (testable and self.shape and jnp.ndim(self.value)):
+            return jnp.zeros(())
+        before = jnp.nan_to_num(self.value)
+        after = before.at[1::2].set(before[0])
+        old, new = fn.evaluate(before)[::2], fn.evaluate(after)[::2]
+        return jnp.nanmax(jnp.abs(new - old)) / jnp.nanmax(jnp.abs(old))

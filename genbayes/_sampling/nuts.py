@@ -1,0 +1,150 @@
+"""One chain of NumPyro's NUTS in whitened coordinates, compiled once for all posteriors."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpyro.infer.hmc import hmc
+from numpyro.infer.hmc_util import dual_averaging
+from numpyro.infer.util import ParamInfo
+
+from genbayes._model.program import Program
+from genbayes._model.target import Target, Tempering, Warp, total_loss
+from genbayes._sampling.keys import key_at
+from genbayes._sampling.whitening import stretch
+from genbayes._sampling.workers import Interrupted, report_steps
+
+STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
+_BUFFER = 256
+_SECONDS_PER_CALL = 0.25
+# Up to this size an identity warp costs next to nothing, and lets `Sandwich` share the code.
+_FREE_WARP_SIZE = 64
+
+
+class Chain(NamedTuple):
+    z: np.ndarray
+    step_size: float
+
+
+class Leg(NamedTuple):
+    """A stretch of a chain to run. It moves in u, where z = chain.z + scale · u."""
+
+    chain: Chain
+    scale: np.ndarray
+    steps: int
+    seed: int
+    tune: bool
+
+
+class Path(NamedTuple):
+    """What a `Leg` produced. `u` and `gradient` are in its whitened coordinates."""
+
+    end: Chain
+    z: np.ndarray
+    u: np.ndarray
+    gradient: np.ndarray
+    statistics: dict[str, np.ndarray]
+
+
+def _advance(
+    program: Program,
+    max_tree_depth: int,
+    data: list[Any],
+    posterior: tuple[jax.Array, Warp | None, jax.Array, jax.Array],
+    state: jax.Array,
+    controls: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Take steps until `stop`, or until the leapfrog budget is spent.
+
+    Values travel in a few flat arrays, because XLA compiles one kernel for each array.
+    """
+    weights, warp, origin, scale = posterior
+    seed, first, stop, budget, tune = controls
+    size = len(origin)
+
+    def potential(u: jax.Array) -> jax.Array:
+        z = origin + stretch(scale, u)
+        terms, _ = program.call(data, "terms", z if warp is None else warp(z))
+        return total_loss(weights, terms) - program.call(data, "log_prior", z)
+
+    # Traced once, though the first step and the leapfrog both use it.
+    potential = jax.jit(potential)
+    init_kernel, sample_kernel = hmc(potential)
+    _, update_step_size = dual_averaging()
+
+    def step(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        state, rows, counts = carry
+        u, gradient, rest = jnp.split(state, [size, 2 * size])
+        energy, target_accept_prob, *tuning = rest
+        start = init_kernel(
+            ParamInfo(u, energy, gradient),
+            num_warmup=0,
+            step_size=jnp.exp(tuning[0]),
+            adapt_step_size=False,
+            adapt_mass_matrix=False,
+            trajectory_length=None,
+            max_tree_depth=max_tree_depth,
+            rng_key=key_at(seed, counts[0]),
+        )
+        new = sample_kernel(start)
+        tuned = update_step_size(target_accept_prob - new.accept_prob, tuning)
+        scalars = [jnp.where(tune, a, b) for a, b in zip(tuned, tuning, strict=True)]
+        head = [new.z, new.z_grad]
+        state = jnp.hstack([*head, new.potential_energy, target_accept_prob, *scalars])
+        row = jnp.hstack([*head, *(getattr(new, name).astype(float) for name in STATISTICS)])
+        rows = lax.dynamic_update_index_in_dim(rows, row, counts[0] - first, 0)
+        return state, rows, counts + jnp.stack([1, new.num_steps])
+
+    # Later calls keep the carried energy, whose rounding does not depend on where calls end.
+    energy, gradient = jax.value_and_grad(potential)(state[:size])
+    fresh = jnp.hstack([state[:size], gradient, energy, state[2 * size + 1 :]])
+    rows = jnp.zeros((_BUFFER, 2 * size + len(STATISTICS)))
+    carry = jnp.where(first == 0, fresh, state), rows, jnp.stack([first, 0])
+    return lax.while_loop(lambda c: (c[2][0] < stop) & (c[2][1] < budget), step, carry)
+
+
+@dataclass
+class Nuts:
+    target: Target
+    target_accept_prob: float
+    max_tree_depth: int
+    leapfrogs_per_call: int = 32
+
+    def run(self, tempering: Tempering, leg: Leg) -> Path:
+        """Run a leg in calls short enough for the progress bar and for Ctrl-C."""
+        size, warp = len(leg.chain.z), tempering.warp
+        if warp is None and size <= _FREE_WARP_SIZE:
+            warp = Warp(np.zeros(size), np.eye(size))
+        advance = self.target.traced.program.compiled(_advance, self.max_tree_depth)
+        posterior = tempering.weights, warp, leg.chain.z, leg.scale
+        log_step = np.log(leg.chain.step_size)
+        tuning = [log_step, log_step, 0, 0, log_step]
+        state = np.hstack([np.zeros(2 * size + 1), self.target_accept_prob, tuning])
+        parts: list[np.ndarray] = []
+        done = 0
+        while done < leg.steps or not parts:
+            stop = min(leg.steps, done + _BUFFER)
+            controls = np.array([leg.seed, done, stop, self.leapfrogs_per_call, leg.tune])
+            began = time.perf_counter()
+            result = advance(self.target.traced.data, posterior, state, controls)
+            state, rows, (reached, leapfrogs) = map(np.asarray, result)
+            pace = leapfrogs / (time.perf_counter() - began)
+            self.leapfrogs_per_call = max(1, int(pace * _SECONDS_PER_CALL))
+            parts.append(rows[: reached - done])
+            done = reached
+            if report_steps(len(parts[-1])):
+                raise Interrupted(_path(leg, np.concatenate(parts), state))
+        return _path(leg, np.concatenate(parts), state)
+
+
+def _path(leg: Leg, rows: np.ndarray, state: np.ndarray) -> Path:
+    size = len(leg.chain.z)
+    u, gradient, statistics = np.split(rows, [size, 2 * size], axis=1)
+    z = leg.chain.z + stretch(leg.scale, u)
+    averaged_log_step = state[-4]
+    end = Chain(z[-1] if len(z) else leg.chain.z, float(np.exp(averaged_log_step)))
+    return Path(end, z, u, gradient, dict(zip(STATISTICS, statistics.T, strict=True)))
