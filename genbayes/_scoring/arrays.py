@@ -42,6 +42,14 @@ def aligned(*values: Array) -> list[Array]:
     return [with_rank(value, rank) for value in values]
 
 
+def nan_unless(valid: Array, values: Array) -> jax.Array:
+    """The values, with NaN in them and in their gradient wherever `valid` is false."""
+    values, valid = aligned(values, valid)
+    # Under jax 0.10, exp of a constant NaN can compile to garbage, so make one at run time.
+    zero = 0.0 * jax.lax.stop_gradient(jnp.asarray(values))
+    return values * jnp.where(valid, 1.0, zero / zero)
+
+
 def vmap_leading(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     """`function`, mapped over this many leading axes of its arguments."""
     for _ in range(axes):

@@ -14,12 +14,13 @@ class Normalized(Unnormalized):
     """A NumPyro distribution: the special case in which `log_density` is the log probability."""
 
     can_sample = True
+    is_normalized = True
 
     def __init__(self, distribution: dist.Distribution) -> None:
         self.distribution = distribution
-        self._set_support(distribution.support)
+        self._set_support(distribution.support, tuple(distribution.event_shape))
         self.batch_shape = tuple(distribution.batch_shape)
-        self.event_shape = tuple(distribution.event_shape)
+        self.is_gaussian = type(unexpanded(self)) is dist.MultivariateNormal
 
     def log_density(self, x: Array) -> jax.Array:
         # NumPyro broadcasts its parameters implicitly.

@@ -7,11 +7,11 @@ import numpy as np
 from numpyro.distributions import constraints
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced, namespace, with_rank
+from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, nan_unless, with_rank
 
 
 class Support(Constraint):
-    """A constraint without parameters that holds the value 1, and prints as a phrase."""
+    """A constraint without parameters, which prints as a phrase."""
 
     description: str
 
@@ -48,6 +48,25 @@ class Spins(Support):
         return (x == 1) | (x == -1)
 
 
+class Adjacency(Support):
+    """An undirected network without loops."""
+
+    description = "adjacency matrices (symmetric, 0/1, with a zero diagonal)"
+    is_discrete = True
+    event_dim = 2
+
+    def __call__(self, x: Any) -> Array:
+        xp = namespace(x)
+        x = xp.asarray(x)
+        if x.shape[-1] != x.shape[-2]:
+            return np.zeros(x.shape[:-2], dtype=bool)
+        ties = ((x == 0) | (x == 1)) & (x == xp.swapaxes(x, -1, -2))
+        return ties.all((-2, -1)) & (xp.diagonal(x, axis1=-2, axis2=-1) == 0).all(-1)
+
+    def feasible_like(self, prototype: Any) -> Array:
+        return np.zeros(np.shape(prototype), dtype=int)
+
+
 class Each(constraints.independent):
     """`constraints.independent`, but NumPy data are checked in NumPy."""
 
@@ -55,6 +74,8 @@ class Each(constraints.independent):
         return contains(self, x)
 
     def __repr__(self) -> str:
+        if not self.reinterpreted_batch_ndims:
+            return repr(self.base_constraint)
         kind = "vectors" if self.event_dim == 1 else f"arrays with {self.event_dim} axes"
         return f"{kind} of {self.base_constraint!r}"
 
@@ -77,7 +98,7 @@ def bounds(support: Constraint) -> tuple[Array, Array]:
     entry = element(support)
     if isinstance(entry, Spins):
         return -1.0, 1.0
-    if is_kind(entry, constraints.boolean):
+    if isinstance(entry, Adjacency) or is_kind(entry, constraints.boolean):
         return 0.0, 1.0
     return getattr(entry, "lower_bound", -np.inf), getattr(entry, "upper_bound", np.inf)
 
@@ -89,6 +110,27 @@ def is_box(support: Constraint) -> bool:
     return is_kind(entry, constraints.real) or isinstance(entry, intervals)
 
 
+def is_grid(support: Constraint) -> bool:
+    """Whether each entry ranges over evenly spaced values, whatever the others are."""
+    entry = element(support)
+    ranges = (constraints.integer_interval, constraints.integer_greater_than, Spins, Adjacency)
+    return is_kind(entry, constraints.boolean) or isinstance(entry, ranges)
+
+
+def is_counts(support: Constraint) -> bool:
+    """Whether each entry is an integer with no upper limit."""
+    upper = bounds(support)[1]
+    return is_grid(support) and not is_traced(upper) and bool(np.isinf(upper).any())
+
+
+def is_sphere(support: Constraint) -> bool:
+    return support.event_dim == 1 and is_kind(element(support), constraints.sphere)
+
+
+def is_simplex(support: Constraint) -> bool:
+    return support.event_dim == 1 and is_kind(element(support), constraints.simplex)
+
+
 def contains(support: Constraint, x: Array) -> Array:
     """Whether each observation is finite and lies in the support."""
     entry = element(support)
@@ -98,6 +140,9 @@ def contains(support: Constraint, x: Array) -> Array:
     if xp is jnp:
         x = with_rank(x, max(np.ndim(bound) for bound in bounds(support)))
         entry = _at_rank(entry, x.ndim)
+    if is_sphere(support):
+        # NumPyro's own test would refuse unit vectors that were made in single precision.
+        return xp.abs(xp.linalg.norm(x, axis=-1) - 1) < 1e-5
     with np.errstate(invalid="ignore"):
         inside = xp.asarray(entry(x))
     inside = inside & xp.isfinite(x).all(tuple(range(-entry.event_dim, 0)))
@@ -124,9 +169,7 @@ def screen(obs: Any, support: Constraint, owner: str) -> tuple[Array, Array | No
             f"observation fills the last {support.event_dim} of its axes."
         )
     inside = contains(support, x)
-    if is_traced(inside):
-        return x, inside
-    if not inside.all():
+    if not is_traced(inside) and not inside.all():
         first = tuple(int(i) for i in np.argwhere(~inside)[0])
         event_shape = x.shape[x.ndim - support.event_dim :]
         value = np.broadcast_to(x, inside.shape + event_shape)[first]
@@ -136,12 +179,11 @@ def screen(obs: Any, support: Constraint, owner: str) -> tuple[Array, Array | No
             f"{np.sum(~inside)} such observations{place} is "
             f"{np.array2string(np.asarray(value), threshold=12)}. Recode or drop them."
         )
-    return x, None
+    if is_sphere(support):
+        x = x / namespace(x).linalg.norm(x, axis=-1, keepdims=True)
+    return x, inside if is_traced(inside) else None
 
 
 def nan_outside(values: Array, inside: Array | None) -> Array:
-    """The values, and NaN where `inside` is false. Multiplying spoils the gradient as well."""
-    if inside is None:
-        return jnp.asarray(values)
-    values, inside = aligned(values, inside)
-    return values * jnp.where(inside, 1.0, jnp.nan)
+    """The values, with NaN for the observations that `screen` found outside the support."""
+    return jnp.asarray(values) if inside is None else nan_unless(inside, values)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from genbayes._scoring.arrays import (
     namespace,
     vmap_leading,
 )
-from genbayes._scoring.supports import Each
+from genbayes._scoring.supports import Each, Support
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,19 @@ class Field:
 
     size: int
     edges: np.ndarray | None
+
+
+class Patterns(NamedTuple):
+    """The few situations that the coordinates of a field can be in, so that each is scored once.
+
+    `density` and `values` are a batch of one-coordinate problems. `index`, shaped like the
+    coordinates, says which problem each of them poses; `counts` tallies it by observation.
+    """
+
+    density: "Unnormalized"
+    values: Array
+    index: Array
+    counts: Array
 
 
 class Unnormalized:
@@ -50,6 +63,8 @@ class Unnormalized:
         use `constraints.real_vector` or `constraints.independent(entry, 1)`.
     given
         Arrays with one row per observation, such as a linear predictor.
+    event_shape
+        The shape of one observation. Only `rule.entropy` needs it, having no data to look at.
 
     Examples
     --------
@@ -65,16 +80,24 @@ class Unnormalized:
     support: constraints.Constraint
     batch_shape: tuple[int, ...] = ()
     # None where only the observations say how long a vector is.
-    event_shape: tuple[int, ...] | None = None
+    event_shape: tuple[int, ...] | None
     can_sample: bool = False
+    is_normalized: bool = False
+    # Whether log q is known to be quadratic on the whole space, so that conditionals are normal.
+    is_gaussian: bool = False
 
     def __init__(
-        self, log_density: Callable[..., Any], *, support: constraints.Constraint, given: Any = ()
+        self,
+        log_density: Callable[..., Any],
+        *,
+        support: constraints.Constraint,
+        given: Any = (),
+        event_shape: tuple[int, ...] | None = None,
     ) -> None:
         if not callable(log_density):
             raise TypeError("log_density must be a function of one observation, not its value.")
         self._function = log_density
-        self._set_support(support)
+        self._set_support(support, event_shape)
         self._given = [_as_rows(a) for a in (given if isinstance(given, tuple | list) else [given])]
         lengths = {len(array) for array in self._given if array.ndim}
         if len(lengths) > 1:
@@ -84,15 +107,23 @@ class Unnormalized:
             )
         self.batch_shape = tuple(lengths)
 
-    def _set_support(self, support: constraints.Constraint) -> None:
+    def _set_support(
+        self, support: constraints.Constraint, event_shape: tuple[int, ...] | None
+    ) -> None:
         if not isinstance(support, constraints.Constraint):
             raise TypeError(
                 f"support must be a NumPyro constraint, such as constraints.real or "
                 f"constraints.interval(0, 1), but is {support!r}."
             )
-        self.support = Each(support, 0) if isinstance(support, constraints.independent) else support
-        if support.event_dim == 0:
-            self.event_shape = ()
+        self.support = (
+            support if isinstance(support, Support) or not support.event_dim else Each(support, 0)
+        )
+        if event_shape is not None and len(event_shape) != support.event_dim:
+            raise ValueError(
+                f"event_shape is {event_shape}, but an observation in {support!r} has "
+                f"{support.event_dim} axes. For a vector, use constraints.independent(entry, 1)."
+            )
+        self.event_shape = event_shape if support.event_dim else ()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(support={self.support!r}, batch_shape={self.batch_shape})"
@@ -166,6 +197,14 @@ class Unnormalized:
         """The free entries of each observation, on one last axis."""
         split = x.ndim - self.support.event_dim
         return x.reshape((*x.shape[:split], math.prod(x.shape[split:])))
+
+    def assemble(self, coordinates: Array) -> Array:
+        """The inverse of `coordinates`, where the event shape is known."""
+        return coordinates.reshape((*coordinates.shape[:-1], *(self.event_shape or ())))
+
+    def patterns(self, x: Array) -> Patterns | None:
+        """A short table that stands for all the coordinates of `x`, if there is one."""
+        return None
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:
         """∂ⱼ log q and ∂ⱼ² log q for each coordinate j, shaped like `coordinates(x)`."""

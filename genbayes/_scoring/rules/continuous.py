@@ -21,7 +21,7 @@ from genbayes._scoring.arrays import (
 )
 from genbayes._scoring.distributions import ingredients
 from genbayes._scoring.rules.base import Rule
-from genbayes._scoring.supports import bounds, element, is_box, is_kind
+from genbayes._scoring.supports import bounds, element, is_box, is_kind, is_simplex, is_sphere
 from genbayes._scoring.unnormalized import Unnormalized
 
 _KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
@@ -107,14 +107,14 @@ class Hyvarinen(Rule):
     def check(self, q: Unnormalized) -> None:
         if self.weight is not None and not is_box(q.support):
             self._refuse(q, "a line, an interval or a box for its weight")
-        if not (is_box(q.support) or is_kind(q.support, constraints.sphere, constraints.simplex)):
+        if not (is_box(q.support) or is_sphere(q.support) or is_simplex(q.support)):
             self._refuse(q, "continuous data in a box, on a sphere or on a simplex")
         require_smooth(self, q)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        if is_kind(q.support, constraints.sphere):
+        if is_sphere(q.support):
             return _on_sphere(q, x)
-        if is_kind(q.support, constraints.simplex):
+        if is_simplex(q.support):
             return _on_simplex(q, x)
         slope, curvature = q.derivatives(x)
         plain = curvature + slope**2 / 2

@@ -16,8 +16,10 @@ _DEPTH = 6
 
 
 def describe(setting: Any) -> str:
-    """A setting as text. A function gets its name and a digest, since two lambdas share a name."""
-    if not callable(setting):
+    """A setting as text. A function that is no rule gets a digest, since lambdas share a name."""
+    if isinstance(setting, np.generic):
+        setting = setting.item()
+    if not callable(setting) or hasattr(setting, "is_local"):
         return repr(setting)
     digest = hashlib.sha256(_content(setting, _DEPTH).encode()).hexdigest()[:8]
     return f"{getattr(setting, '__name__', type(setting).__name__)}#{digest}"

@@ -1,0 +1,123 @@
+"""Where a one-dimensional density keeps its mass, on an axis that has no boundary."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions.constraints import Constraint
+
+from genbayes._scoring.arrays import Array, as_floats, is_traced
+from genbayes._scoring.distributions import Normalized, unexpanded
+from genbayes._scoring.supports import bounds
+from genbayes._scoring.unnormalized import Unnormalized
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A coordinate t that stretches a half-line (by log) or an interval (by logit) to a line.
+
+    A density with a pole or a zero at a boundary has a plain exponential tail in t.
+    """
+
+    lower: Array | None
+    upper: Array | None
+
+    @classmethod
+    def of(cls, support: Constraint) -> "Axis":
+        limits = [as_floats(bound) for bound in bounds(support)]
+        return cls(*(b if is_traced(b) or np.isfinite(b).any() else None for b in limits))
+
+    @property
+    def is_line(self) -> bool:
+        return self.lower is None and self.upper is None
+
+    @property
+    def is_interval(self) -> bool:
+        return self.lower is not None and self.upper is not None
+
+    def to_support(self, t: Array) -> tuple[Array, Array]:
+        """x(t), which increases, and log x′(t)."""
+        match self.lower, self.upper:
+            case None, None:
+                return t, jnp.zeros_like(t)
+            case lower, None:
+                return lower + jnp.exp(t), t
+            case None, upper:
+                return upper - jnp.exp(-t), -t
+        width = jnp.subtract(self.upper, self.lower)
+        log_slope = jnp.log(width) - jax.nn.softplus(t) - jax.nn.softplus(-t)
+        return self.lower + width * jax.nn.sigmoid(t), log_slope
+
+    def from_support(self, x: Array) -> Array:
+        """t(x), or 0 where x is not strictly inside the support."""
+        if self.is_line:
+            return x
+        above = 1.0 if self.lower is None else x - self.lower
+        below = 1.0 if self.upper is None else self.upper - x
+        inside = (above > 0) & (below > 0)
+        return jnp.log(jnp.where(inside, above, 1.0)) - jnp.log(jnp.where(inside, below, 1.0))
+
+    def reach(self) -> tuple[Array, Array]:
+        """The range of t in which floating point can tell x from the boundary."""
+        precision = jnp.finfo(jnp.result_type(float))
+        if self.is_line:
+            return -(precision.max ** (1 / 2.2)), precision.max ** (1 / 2.2)
+        # A third of the exponent's range leaves room for second derivatives in x.
+        far = float(np.log(precision.max)) / 3
+        unit = jnp.subtract(self.upper, self.lower) if self.is_interval else 1.0
+
+        def toward(bound: Array | None) -> Array:
+            if bound is None:
+                return far
+            spacing = jax.lax.stop_gradient(2 * precision.eps * jnp.abs(bound) / unit)
+            return jnp.minimum(far, -jnp.log(spacing))
+
+        return -toward(self.lower), toward(self.upper)
+
+
+def peaks(q: Unnormalized, axis: Axis) -> list[tuple[Array, Array, Array]]:
+    """The position in t, and the widths to left and right, of each mode that q is known to have."""
+    base = unexpanded(q)
+    if isinstance(base, dist.MixtureGeneral):
+        parts = base.component_distributions
+        return [peak for part in parts for peak in peaks(Normalized(part), axis)]
+    if isinstance(base, dist.MixtureSameFamily):
+        components = Normalized(base.component_distribution)
+        found = peaks(components, Axis.of(components.support))
+        return [
+            tuple(jnp.broadcast_to(value, components.batch_shape)[..., k] for value in peak)
+            for peak in found
+            for k in range(base.mixture_size)
+        ]
+    if axis.is_line and base is not None and hasattr(base, "loc") and hasattr(base, "scale"):
+        # Left differentiable, so that a kink at `loc` stays on a panel's edge as it moves.
+        return [(base.loc, base.scale, base.scale)]
+    return [_search(q, axis)]
+
+
+def _search(q: Unnormalized, axis: Axis) -> tuple[Array, Array, Array]:
+    """Zoom in on the highest point, and measure how far from it the log density drops by 1."""
+    low, high = (jnp.broadcast_to(end, q.batch_shape) for end in axis.reach())
+    column = (-1,) + (1,) * len(q.batch_shape)
+
+    def height(t: Array) -> Array:
+        x, log_slope = axis.to_support(jnp.clip(t, low, high))
+        value = jax.lax.stop_gradient(q.log_density(x) + log_slope)
+        return jnp.where(jnp.isfinite(value) & (t >= low) & (t <= high), value, -jnp.inf)
+
+    # Steps are even in asinh t, so that a mode at any order of magnitude is found.
+    def zoom(centre: Array, radius: Array) -> tuple[Array, None]:
+        trial = centre + radius * np.linspace(-1, 1, 9).reshape(column)
+        best = jnp.argmax(height(jnp.sinh(trial)), axis=0, keepdims=True)
+        return jnp.take_along_axis(trial, best, axis=0)[0], None
+
+    radii = (40.0 if axis.is_line else 8.0) / 4.0 ** np.arange(16 if axis.is_line else 10)
+    mode = jnp.sinh(jax.lax.scan(zoom, jnp.zeros(q.batch_shape), radii)[0])
+    distances = 2.0 ** (np.arange(-30, 40) if axis.is_line else np.arange(-16, 7))
+    offsets = np.concatenate([[0], -distances, distances]).reshape(column)
+    heights = height(mode + offsets)
+    near = (heights[1:] > heights[0] - 1).reshape(2, len(distances), *q.batch_shape)
+    left, right = distances[0] * 2.0 ** (near.sum(1) - 1)
+    return mode, left, right

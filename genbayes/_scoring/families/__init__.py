@@ -1,0 +1,1 @@
+"""Unnormalised models with fast conditionals and simulators."""

@@ -1,0 +1,66 @@
+"""What the families share: batched parameters, and simulation one draw at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from genbayes._scoring.arrays import Array, namespace, vmap_leading
+from genbayes._scoring.unnormalized import Unnormalized
+
+_MOST_PROPOSALS = 20_000
+
+
+class Family(Unnormalized, ABC):
+    """An unnormalised model that can be simulated, raised to any power."""
+
+    can_sample = True
+
+    def _set_parameters(self, *parameters: tuple[Array, int]) -> None:
+        """Take the arguments of `_draw`, each with the number of its axes that are not batch."""
+        self._parameters = parameters
+        shapes = [value.shape[: value.ndim - rank] for value, rank in parameters]
+        self.batch_shape = np.broadcast_shapes(*shapes)
+
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Independent draws, of shape `sample_shape + batch_shape + event_shape`."""
+        return self.sample_power(key, sample_shape, 1.0)
+
+    def sample_power(self, key: jax.Array, sample_shape: tuple[int, ...], power: Array) -> Array:
+        """Draws from the density proportional to q^power."""
+        batch_shape = np.broadcast_shapes(self.batch_shape, np.shape(power))
+        arguments = [
+            namespace(value).broadcast_to(value, batch_shape + value.shape[value.ndim - rank :])
+            for value, rank in [(jnp.asarray(power, dtype=float), 0), *self._parameters]
+        ]
+        draw_batch = vmap_leading(self._draw, len(batch_shape))
+        keys = jax.random.split(key, (math.prod(sample_shape), *batch_shape))
+        # Mapping over the keys alone does the work that depends only on parameters just once.
+        draws = jax.vmap(lambda keys: draw_batch(keys, *map(jnp.asarray, arguments)))(keys)
+        return draws.reshape(tuple(sample_shape) + draws.shape[1:])
+
+    @abstractmethod
+    def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
+        """One draw from q^power, for one member of the batch."""
+
+
+def rejection_sample(
+    key: jax.Array, propose: Callable[[jax.Array], tuple[Array, Array]], failure: Array
+) -> jax.Array:
+    """The first proposal accepted, where `propose` gives one and its log chance of acceptance.
+
+    With parameters that define no distribution nothing is accepted, and the result is `failure`.
+    """
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        proposal_key, coin_key = jax.random.split(jax.random.fold_in(key, state[0]))
+        proposal, log_chance = propose(proposal_key)
+        accepted = -jax.random.exponential(coin_key) < log_chance
+        return state[0] + 1, accepted, jnp.where(accepted, proposal, failure)
+
+    start = jnp.array(0), jnp.array(False), failure
+    return jax.lax.while_loop(lambda s: ~s[1] & (s[0] < _MOST_PROPOSALS), attempt, start)[2]

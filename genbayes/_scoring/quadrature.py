@@ -1,0 +1,184 @@
+"""Sums and integrals against a one-dimensional distribution, from its log density alone.
+
+Nothing here needs a quantile function, so every result is differentiable in the parameters. Each
+rule must recover a total probability of 1, and gives NaN if it does not.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import logsumexp
+from numpy.polynomial import legendre
+
+from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, nan_unless
+from genbayes._scoring.axis import Axis, peaks
+from genbayes._scoring.distributions import Normalized, as_density, name_of
+from genbayes._scoring.supports import bounds, is_box
+from genbayes._scoring.unnormalized import Unnormalized
+
+# A finite range up to this long is summed whole; otherwise a window about the mean is.
+LONGEST_RANGE = 10_000
+WINDOW = 1024
+
+# Panels end at sinh(these) widths from a mode: even near it, and far enough for a Cauchy tail.
+_PANEL_EDGES = np.array([0.5, 1, 1.5, 2, 2.5, 3, 3.6, 4.5, 6, 9, 14, 22, 34])
+_POINTS, _WEIGHTS = legendre.leggauss(10)
+
+
+class Quadrature(NamedTuple):
+    """E f(X) ≈ Σₖ exp(log_weights[k]) f(nodes[k]). Both have the shape (nodes, *batch).
+
+    Every node lies in the support. Nodes with a positive weight are in increasing order, and
+    those of a discrete distribution are integers.
+    """
+
+    nodes: jax.Array
+    log_weights: jax.Array
+
+
+def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
+    """Nodes and log weights for integrating against `q`, a distribution of one number.
+
+    `split` is a point at which the integrand has a kink; it broadcasts with the batch shape of
+    `q`. `detail` is a second density that shapes the integrand, and whose modes get nodes too.
+
+    The log weights are NaN wherever they miss more than about a millionth of the mass (a
+    thousandth in single precision): counts spread over more than `WINDOW` values, point masses
+    inside a continuous distribution, or several narrow modes outside a mixture.
+    """
+    density = as_density(q)
+    if density.support.event_dim or not (density.support.is_discrete or is_box(density.support)):
+        raise ValueError(
+            f"Summing or integrating needs a distribution of one number, but the support of "
+            f"{name_of(density)} is {density.support!r}. Treat each coordinate separately."
+        )
+    split = None if split is None else as_floats(split)
+    shaping = [density] if detail is None else [density, as_density(detail)]
+    shape = np.broadcast_shapes(np.shape(split), *(each.batch_shape for each in shaping))
+
+    def rule(stretch: float) -> Quadrature:
+        if density.support.is_discrete:
+            return _summation(density, shape, stretch)
+        return _integration(density, shaping, split, shape, stretch)
+
+    with jax.numpy_rank_promotion("allow"):
+        nodes, log_weights = rule(1.0)
+        log_total = logsumexp(log_weights, axis=0)
+        # With no normaliser to check against, a second rule of longer reach has to agree.
+        log_expected = 0.0 if density.is_normalized else logsumexp(rule(1.7).log_weights, axis=0)
+        complete = jnp.abs(log_total - log_expected) < _tolerance()
+        return Quadrature(nodes, nan_unless(complete, log_weights - log_total))
+
+
+def expectation(q: Any, function: Callable[[Array], Array], split: Any = None) -> jax.Array:
+    """E function(X) under `q`. The function takes and returns arrays of shape (nodes, *batch)."""
+    rule = quadrature(q, split)
+    return weighted_sum(rule, function(rule.nodes))
+
+
+def weighted_sum(rule: Quadrature, values: Array) -> jax.Array:
+    """Σ weights · values, or NaN where an integral has not converged by the outermost nodes."""
+    weights = jnp.exp(rule.log_weights)
+    used = weights != 0
+    terms = weights * jnp.where(used, values, 0.0)
+    if jnp.issubdtype(rule.nodes.dtype, jnp.integer):
+        return terms.sum(0)
+    rank = jnp.cumsum(used, axis=0)
+    outermost = (rank <= 1) | (rank >= rank[-1:])
+    unfinished = jnp.abs(terms * outermost).sum(0) > _tolerance() * jnp.abs(terms).sum(0)
+    return nan_unless(~unfinished, terms.sum(0))
+
+
+def tail_masses(rule: Quadrature) -> tuple[jax.Array, jax.Array]:
+    """The probability below and above each node; an atom gives half of itself to each.
+
+    Each is summed from its own end, so both stay accurate far into a tail.
+    """
+    weights = jnp.exp(rule.log_weights)
+    discrete = jnp.issubdtype(rule.nodes.dtype, jnp.integer)
+    partial = np.full((1, 1), 0.5) if discrete else _partial_integrals()
+    panels = weights.reshape(-1, len(partial), *weights.shape[1:])
+
+    def below(panels: Array) -> Array:
+        totals = panels.sum(1, keepdims=True)
+        earlier = jnp.concatenate([jnp.zeros_like(totals[:1]), jnp.cumsum(totals[:-1], axis=0)])
+        return (earlier + jnp.einsum("ij,pj...->pi...", partial, panels)).reshape(weights.shape)
+
+    return below(panels), below(panels[::-1, ::-1])[::-1]
+
+
+def _partial_integrals() -> np.ndarray:
+    """The matrix that takes a panel's weighted values to the integral up to each of its nodes."""
+    size = len(_POINTS)
+    coefficients = np.linalg.inv(legendre.legvander(_POINTS, size - 1))
+    return legendre.legvander(_POINTS, size) @ legendre.legint(coefficients, lbnd=-1) / _WEIGHTS
+
+
+def _tolerance() -> float:
+    return 1e-6 if jnp.result_type(float) == jnp.float64 else 1e-3
+
+
+def _summation(q: Unnormalized, shape: tuple[int, ...], stretch: float) -> Quadrature:
+    lower, upper = map(as_floats, bounds(q.support))
+    length = np.inf if is_traced(lower, upper) else np.max(upper - lower) + 1
+    start = lower
+    if length > LONGEST_RANGE:
+        length = int(WINDOW * stretch)
+        start = jnp.fmax(lower, jnp.floor(jax.lax.stop_gradient(_mean(q))) - length // 2)
+    xp = namespace(start, upper)
+    values = xp.broadcast_to(start, shape) + np.arange(length).reshape((-1,) + (1,) * len(shape))
+    nodes = xp.minimum(values, upper).astype(int)
+    log_weights = jnp.where(values <= upper, q.log_density(nodes), -jnp.inf)
+    return Quadrature(jnp.asarray(nodes), log_weights)
+
+
+def _mean(q: Unnormalized) -> Array:
+    """The mean where NumPyro knows it and it is finite, and otherwise NaN."""
+    try:
+        mean = q.distribution.mean if isinstance(q, Normalized) else np.nan
+    except NotImplementedError:
+        return np.nan
+    return jnp.where(jnp.isfinite(mean), mean, jnp.nan)
+
+
+def _integration(
+    q: Unnormalized, shaping: list[Unnormalized], split: Any, shape: tuple[int, ...], stretch: float
+) -> Quadrature:
+    """Gauss–Legendre panels in v = asinh((t − centre) / width), where power tails decay fast."""
+    axis = Axis.of(q.support)
+    column = (-1,) + (1,) * len(shape)
+    modes = [peak for each in shaping for peak in peaks(each, axis)]
+    centre, width = modes[0][0], (modes[0][1] + modes[0][2]) / 2
+
+    steps = stretch * np.sinh(_PANEL_EDGES).reshape(column)
+    knots = [
+        knot
+        for mode, left, right in modes
+        for knot in (mode - left * steps, mode + np.zeros(1).reshape(column), mode + right * steps)
+    ]
+    if axis.is_interval:
+        # A density on a circle may have its one mode cut in two, at the ends of the interval.
+        knots.append(np.array([-8, -6, -4.5, -3, -2, -1, 1, 2, 3, 4.5, 6, 8.0]).reshape(column))
+    if split is not None:
+        knots.append(jnp.broadcast_to(axis.from_support(split), (1, *shape)))
+    t = jnp.concatenate([jnp.broadcast_to(knot, (len(knot), *shape)) for knot in knots])
+    edges = jnp.sort(jnp.arcsinh((jnp.clip(t, *axis.reach()) - centre) / width), axis=0)
+
+    half = jnp.diff(edges, axis=0)[:, None] / 2
+    v = (edges[:-1, None] + half * (1 + _POINTS.reshape(column))).reshape(-1, *shape)
+    spans = (half * _WEIGHTS.reshape(column)).reshape(-1, *shape)
+
+    def evaluate(v: Array, spans: Array) -> Quadrature:
+        x, log_slope = axis.to_support(centre + width * jnp.sinh(v))
+        return Quadrature(x, q.log_density(x) + log_slope + jnp.log(spans * width * jnp.cosh(v)))
+
+    # Far out, a density or its gradient may overflow, and a zero weight would not hide that. So
+    # look first, and move the nodes that carry nothing to the mode.
+    trial = jax.lax.stop_gradient(evaluate(v, spans).log_weights)
+    trial = jnp.where(jnp.isfinite(trial), trial, -jnp.inf)
+    used = trial - trial.max(0) > np.log(jnp.finfo(v.dtype).tiny) * 0.8
+    nodes, log_weights = evaluate(jnp.where(used, v, 0.0), jnp.where(used, spans, 1.0))
+    return Quadrature(nodes, jnp.where(used, log_weights, -jnp.inf))

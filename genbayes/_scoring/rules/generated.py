@@ -1,0 +1,216 @@
+"""Rules derived from an entropy by automatic differentiation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from genbayes._scoring.arrays import Array, is_traced, nan_unless, vmap_leading
+from genbayes._scoring.grids import Grid
+from genbayes._scoring.quadrature import quadrature
+from genbayes._scoring.rules import probes
+from genbayes._scoring.rules.base import NormalizedRule, Rule
+from genbayes._scoring.rules.conditional import conditionals
+from genbayes._scoring.rules.continuous import has_no_boundary, require_smooth
+from genbayes._scoring.rules.discrete import DiscreteRule
+from genbayes._scoring.supports import bounds, is_box, is_counts
+from genbayes._scoring.unnormalized import Unnormalized
+
+_NO_POSITIONS = np.zeros(probes.NUM_POINTS)
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class FromEntropy(NormalizedRule):
+    """The rule whose entropy is H: H(q) + ∂H/∂qₓ − Σ_y q_y ∂H/∂q_y (Parry 2014, equation 6).
+
+    `entropy` is a concave function of the vector of probabilities of a discrete variable.
+    Shannon's entropy gives `Log`, and (1 − Σq²)/2 gives `Brier`.
+
+    >>> import numpyro.distributions as dist
+    >>> rule = FromEntropy(lambda q: (1 - (q**2).sum()) / 2)
+    >>> print(f"{rule(dist.Bernoulli(0.8), 1):.2f}")
+    0.04
+    """
+
+    # Not named `entropy`, which is a method of every rule.
+    function: Callable[[Array], Array]
+
+    def __init__(self, entropy: Callable[[Array], Array]) -> None:
+        object.__setattr__(self, "function", entropy)
+
+    def check(self, q: Unnormalized) -> None:
+        super().check(q)
+        if q.support.event_dim or not q.support.is_discrete:
+            self._refuse(q, "one discrete variable")
+
+    def terms(self, q: Unnormalized, x: Array) -> Array:
+        nodes, log_weights = quadrature(q, split=x)
+        points = probes.positive_points(len(nodes))
+        points /= points.sum(-1, keepdims=True)
+        probes.require_concave(lambda _, p: self.function(p), _NO_POSITIONS, points)
+
+        def scores(p: Array) -> Array:
+            entropy, gradient = jax.value_and_grad(self.function)(p)
+            return entropy + gradient - p @ gradient
+
+        # Where ranges differ, the shorter ones repeat their last node with no weight.
+        observed = nodes == x[None]
+        observed &= jnp.cumsum(observed, axis=0) == 1
+        return nan_unless(observed.any(0), _at_observed(scores, log_weights, observed))[..., None]
+
+
+@dataclass(frozen=True, repr=False)
+class FromCliques(DiscreteRule):
+    """The local rule Σ ∂φ(q_K)/∂qₓ over the cliques K that hold x (Parry 2014, equation 11).
+
+    Parameters
+    ----------
+    phi
+        A concave, 1-homogeneous function of the vector of q on a clique, in increasing order of
+        the coordinate that varies. −Σ q log(q/Σq) gives `Pseudolikelihood`.
+    cliques
+        "coordinates": all the values of one coordinate, with the rest fixed. "pairs": two
+        consecutive values of one coordinate. The default is the second for counts, else the first.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, numpyro.distributions as dist
+    >>> rule = FromCliques(lambda q: -(q * jnp.log(q / q.sum())).sum())
+    >>> print(f"{rule(dist.Bernoulli(0.5), 1):.4f}")
+    0.6931
+    """
+
+    phi: Callable[[Array], Array]
+    cliques: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.cliques not in (None, "coordinates", "pairs"):
+            raise ValueError(f"cliques must be 'coordinates' or 'pairs', not {self.cliques!r}.")
+
+    def check(self, q: Unnormalized) -> None:
+        super().check(q)
+        if self.cliques == "coordinates" and is_counts(q.support):
+            self._refuse(q, "a finite range, or cliques='pairs'")
+
+    def terms(self, q: Unnormalized, x: Array) -> Array:
+        grid = Grid.at(q, x)
+        if self.cliques != "pairs" and not is_counts(q.support):
+            return self._slope(grid.line(), grid.is_current())
+        (down, up), exists = grid.neighbours()
+        here = jnp.zeros_like(down)
+        # The first axis runs within a pair, and the second over the pair below and the one above.
+        pairs = jnp.array([[down, here], [here, up]])
+        observed = ~np.eye(2, dtype=bool).reshape((2, 2) + (1,) * here.ndim)
+        return (exists * self._slope(pairs, observed)).sum(0)
+
+    def _slope(self, log_ratios: Array, observed: Array) -> Array:
+        points = probes.positive_points(len(log_ratios))
+        for require in (probes.require_homogeneous, probes.require_concave):
+            require(lambda _, p: self.phi(p), _NO_POSITIONS, points)
+        # The gradient of φ is 0-homogeneous, so q may be scaled to sum to 1, and cannot overflow.
+        return _at_observed(jax.grad(self.phi), jax.nn.log_softmax(log_ratios, axis=0), observed)
+
+
+def _at_observed(function: Callable[[Array], Array], log_p: Array, observed: Array) -> Array:
+    """The observed entry of `function(p)`, for probability vectors p along the first axis."""
+    # An outcome whose probability underflows would turn 0 log 0 into NaN.
+    floor = float(np.log(jnp.finfo(log_p.dtype).tiny)) / 3
+    p = jnp.exp(jnp.where(observed | ~(log_p < floor), log_p, floor))
+    values = vmap_leading(function, p.ndim - 1)(jnp.moveaxis(p, 0, -1))
+    return jnp.where(observed, jnp.moveaxis(values, -1, 0), 0.0).sum(0)
+
+
+@dataclass(frozen=True, repr=False)
+class FromLocalEntropy(Rule):
+    """The local rule Σⱼ (−d/dx)ʲ ∂φ/∂q⁽ʲ⁾, for j from 0 to k (Parry 2014, equations 7 and 8).
+
+    Its entropy is ∫φ, and it reads 2k derivatives of q. A vector is scored one coordinate at a
+    time, given the rest.
+
+    Parameters
+    ----------
+    phi
+        `phi(x, q, q′, …, q⁽ᵏ⁾)` takes numbers. It is concave and 1-homogeneous in all but x. On a
+        boundary it must vanish, as must its first k − 1 derivatives in x. −q′²/(2q) gives
+        `Hyvarinen`.
+    order
+        k, the highest derivative that φ takes: 1 for a rule of order 2, and 2 for one of order 4.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> rule = FromLocalEntropy(lambda x, q, dq: -(dq**2) / (2 * q))
+    >>> print(f"{rule(dist.Normal(0, 1), 2.0):.2f}")
+    1.00
+    """
+
+    phi: Callable[..., Array]
+    order: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.order, int) or self.order < 1:
+            raise ValueError(f"order counts phi's derivatives of q, from 1, but is {self.order!r}.")
+        positions = np.linspace(0.1, 0.9, probes.NUM_POINTS)
+        probes.require_homogeneous(self._generator, positions, self._points())
+
+    def _generator(self, x: Array, jet: Array) -> Array:
+        return self.phi(x, *jet)
+
+    def _points(self) -> np.ndarray:
+        """Positive values of q, with derivatives of either sign."""
+        points = probes.positive_points(self.order + 1)
+        points[..., 1:] = np.log(points[..., 1:])
+        return points
+
+    def check(self, q: Unnormalized) -> None:
+        if not is_box(q.support) or is_traced(bounds(q.support)):
+            self._refuse(q, "continuous data in a box with fixed limits")
+        require_smooth(self, q)
+        lower, upper = (np.ravel(bound) for bound in np.broadcast_arrays(*bounds(q.support)))
+        low = lower[0] if np.isfinite(lower[0]) else min(upper[0], 4.0) - 8
+        high = upper[0] if np.isfinite(upper[0]) else low + 8
+        inside = np.linspace(low, high, probes.NUM_POINTS + 2)[1:-1]
+        probes.require_concave(self._generator, inside, self._points())
+        edges = np.unique([edge for edge in (*lower, *upper) if np.isfinite(edge)])
+        if len(edges) and not has_no_boundary(q.support) and not self._vanishes_at(edges, inside):
+            self._refuse(q, "a phi that vanishes on the boundary, such as -(x * dq)**2 / q at 0")
+
+    def _vanishes_at(self, edges: np.ndarray, inside: np.ndarray) -> bool:
+        def size(x: Array, jet: Array) -> Array:
+            derivatives = _derivatives(lambda at: self._generator(at, jet), x, self.order - 1)
+            return sum(jnp.abs(derivative) for derivative in derivatives)
+
+        positions = np.concatenate([np.resize(edges, len(inside)), inside])
+        sizes = probes.evaluate(size, positions, np.concatenate(self._points()))
+        on_edge, within = sizes.reshape(2, -1)
+        return bool(on_edge.max() <= 1e-6 * np.median(within))
+
+    def terms(self, q: Unnormalized, x: Array) -> Array:
+        density, values = conditionals(q, x)
+        values = jnp.asarray(values)
+        # Dividing q by its value at x changes nothing, by homogeneity, and avoids overflow.
+        level = density.log_density(values)
+
+        def term(j: int) -> Array:
+            def partial(at: Array) -> Array:
+                jet = _derivatives(
+                    lambda t: jnp.exp(density.log_density(t) - level), at, self.order
+                )
+                return vmap_leading(jax.grad(self.phi, j + 1), at.ndim)(at, *jet)
+
+            return (-1) ** j * _derivatives(partial, values, j)[-1]
+
+        return sum(map(term, range(self.order + 1))).reshape(q.coordinates(x).shape)
+
+
+def _derivatives(function: Callable[[Array], Array], x: Array, order: int) -> list[Any]:
+    """An elementwise function and its derivatives up to `order`."""
+    if order == 0:
+        return [function(x)]
+    lower, higher = jax.jvp(
+        lambda at: _derivatives(function, at, order - 1), (x,), (jnp.ones_like(x),)
+    )
+    return [*lower, higher[-1]]

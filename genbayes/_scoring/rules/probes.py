@@ -1,0 +1,57 @@
+"""Numerical tests that a user's function generates a proper rule.
+
+They try fixed points, so they can refute a property but not prove it.
+"""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from genbayes._scoring.arrays import Array
+
+NUM_POINTS = 64
+# Loose enough for single precision.
+_TOLERANCE = 1e-4
+
+# A function of a position, which it may ignore, and of a vector of values of q.
+Generator = Callable[[Array, Array], Array]
+
+
+def positive_points(size: int) -> np.ndarray:
+    """Two sets of vectors with positive entries, the same on every call."""
+    return np.random.default_rng(0).lognormal(size=(2, NUM_POINTS, size))
+
+
+def evaluate(function: Generator, positions: np.ndarray, *point_sets: np.ndarray) -> np.ndarray:
+    """The function on each set of points. Compiling it apart gives numbers even inside a trace."""
+    arguments = np.tile(positions, len(point_sets)), np.concatenate(point_sets)
+    values = np.asarray(jax.jit(jax.vmap(function)).lower(*arguments).compile()(*arguments))
+    if values.ndim != 1:
+        raise ValueError(f"An entropy must return one number, not the shape {values.shape[1:]}.")
+    return values.reshape(len(point_sets), -1)
+
+
+def require_homogeneous(function: Generator, positions: np.ndarray, points: np.ndarray) -> None:
+    """Refuse a φ that does not triple when q does."""
+    once, thrice = evaluate(function, positions, points[0], 3 * points[0])
+    if np.any(np.abs(thrice - 3 * once) > _TOLERANCE * (np.abs(once) + np.abs(once).mean())):
+        raise ValueError(
+            "phi must be 1-homogeneous, phi(c * q) = c * phi(q), or its rule is not proper and "
+            "local. Write it as q times a function of ratios. For -q log q, use rules.Log()."
+        )
+
+
+def require_concave(function: Generator, positions: np.ndarray, points: np.ndarray) -> None:
+    """Refuse a function that lies below a chord, or that never rises above one."""
+    first, second, middle = evaluate(function, positions, *points, points.mean(0))
+    gap = middle - (first + second) / 2
+    if not np.isfinite(gap).all():
+        raise ValueError("The entropy must be finite wherever q is positive, but is not.")
+    size = np.abs(first) + np.abs(second)
+    rounding = 16 * np.finfo(gap.dtype).eps * (size + size.mean())
+    if np.any(gap < -rounding) or np.all(gap <= rounding):
+        raise ValueError(
+            "The entropy must be concave in q, and not linear, or its rule does not reward the "
+            "truth. If it is convex, change its sign."
+        )
