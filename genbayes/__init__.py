@@ -1,1 +1,52 @@
 """Bayesian inference when the likelihood is wrong, missing or has no normaliser."""
+
+from genbayes import losses, rules
+from genbayes._model.dependence import Clusters, Pairs, Serial
+from genbayes._model.factors import loss_factor, score_factor
+from genbayes._model.tempering import tempered
+from genbayes._rates.coarsened import Coarsened
+from genbayes._rates.coverage import Coverage
+from genbayes._rates.information_matching import InformationMatching
+from genbayes._rates.safe_bayes import SafeBayes
+from genbayes._rates.sandwich import Sandwich
+from genbayes._results.fit import Fit
+from genbayes._scoring.decisions import ExtendedLikelihood, bayes_act, sequential_quote, worst_case
+from genbayes._scoring.unnormalized import Unnormalized
+from genbayes._verbs.estimate import estimate
+from genbayes._verbs.fit import fit
+from genbayes._verbs.loo import compare, loo
+from genbayes._verbs.prequential import prequential
+
+__version__ = "0.1.0"
+
+__all__ = [  # noqa: RUF022
+    # In a model
+    "loss_factor",
+    "score_factor",
+    "tempered",
+    "Unnormalized",
+    "ExtendedLikelihood",
+    "losses",
+    "rules",
+    # Verbs
+    "fit",
+    "estimate",
+    "loo",
+    "compare",
+    "prequential",
+    "sequential_quote",
+    "bayes_act",
+    "worst_case",
+    # Choosing eta
+    "SafeBayes",
+    "Sandwich",
+    "InformationMatching",
+    "Coverage",
+    "Coarsened",
+    # How rows relate
+    "Clusters",
+    "Serial",
+    "Pairs",
+    # Results
+    "Fit",
+]

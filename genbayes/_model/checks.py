@@ -31,7 +31,9 @@ def usable_starts(target: Target, candidates: np.ndarray, count: int) -> np.ndar
 def check_gradients(target: Target, points: np.ndarray) -> None:
     """Refuse a site whose loss changes from point to point without ever having a slope."""
     no_rows = jax.device_put(np.zeros(target.num_rows))
-    for index, (site, alone) in enumerate(zip(target.sites, np.eye(len(target.sites)), strict=True)):
+    for index, (site, alone) in enumerate(
+        zip(target.sites, np.eye(len(target.sites)), strict=True)
+    ):
         totals = []
         for z in points:
             _, gradient, by_site = target.probe(no_rows, z, 0.0, alone)

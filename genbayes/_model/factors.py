@@ -70,20 +70,27 @@ def loss_factor(
 ) -> None:
     """Multiply the target by exp(−weight · loss(prediction, obs)).
 
-    Args:
-        name: The site's name.
-        loss: One of `gb.losses`, or any `loss(prediction, obs)` with one value per observation.
-        prediction: What the parameters predict for each observation.
-        obs: The observations. With None, the site adds nothing and records `prediction`.
-        weight: Scales the loss of each observation. It does not say that a row stands for
-            several: for a frequency table, pass `counts=` to the verb.
+    Parameters
+    ----------
+    name
+        The site's name.
+    loss
+        One of `gb.losses`, or any `loss(prediction, obs)` with one value per observation.
+    prediction
+        What the parameters predict for each observation.
+    obs
+        The observations. With None, the site adds nothing and records `prediction`.
+    weight
+        Scales the loss of each observation. It does not say that a row stands for several: for a
+        frequency table, pass `counts=` to the verb.
 
-    Examples:
-        >>> import genbayes as gb, numpyro
-        >>> def model():
-        ...     gb.loss_factor("y", gb.losses.Squared(), 0.0, obs=[1.0, 3.0], weight=0.5)
-        >>> float(numpyro.infer.util.log_density(model, (), {}, {})[0])
-        -5.0
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro
+    >>> def model():
+    ...     gb.loss_factor("y", gb.losses.Squared(), 0.0, obs=[1.0, 3.0], weight=0.5)
+    >>> float(numpyro.infer.util.log_density(model, (), {}, {})[0])
+    -5.0
     """
     _check_callable(name, loss, "loss(prediction, obs)", Rule, "score_factor")
     if obs is None:
@@ -110,21 +117,28 @@ def score_factor(
 ) -> None:
     """Multiply the target by exp(−weight · rule(q, obs)).
 
-    Args:
-        name: The site's name.
-        rule: One of `gb.rules`, or any `rule(q, obs)` with one value per observation.
-        q: The quoted distribution: one of NumPyro's, or an `Unnormalized`.
-        obs: The observations. With None, the site adds nothing, and records a draw from `q`
-            if `q` can be simulated.
-        weight: Scales the score of each observation. It does not say that a row stands for
-            several: for a frequency table, pass `counts=` to the verb.
+    Parameters
+    ----------
+    name
+        The site's name.
+    rule
+        One of `gb.rules`, or any `rule(q, obs)` with one value per observation.
+    q
+        The quoted distribution: one of NumPyro's, or an `Unnormalized`.
+    obs
+        The observations. With None, the site adds nothing, and records a draw from `q` if `q` can
+        be simulated.
+    weight
+        Scales the score of each observation. It does not say that a row stands for several: for a
+        frequency table, pass `counts=` to the verb.
 
-    Examples:
-        >>> import genbayes as gb, numpyro, numpyro.distributions as dist
-        >>> def model():
-        ...     gb.score_factor("x", gb.rules.Hyvarinen(), dist.Normal(0, 1), obs=[2.0])
-        >>> float(numpyro.infer.util.log_density(model, (), {}, {})[0])
-        -1.0
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+    >>> def model():
+    ...     gb.score_factor("x", gb.rules.Hyvarinen(), dist.Normal(0, 1), obs=[2.0])
+    >>> float(numpyro.infer.util.log_density(model, (), {}, {})[0])
+    -1.0
     """
     _check_callable(name, rule, "rule(q, obs)", Loss, "loss_factor")
     if not isinstance(q, Distribution | Unnormalized):

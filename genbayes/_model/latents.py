@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpyro
-from numpyro.distributions import biject_to
+from numpyro.distributions import ImproperUniform, biject_to
 from numpyro.distributions.transforms import Transform
 from numpyro.primitives import Messenger
 
-from genbayes._model.tempering import Site, refuse_discrete
+from genbayes._model.tempering import Site, mask_of, refuse_discrete, unwrap
 
 # Only sites get out of a `scan`, so each latent leaves a note in one just before its own.
 _NOTE = "\0note"
@@ -32,6 +32,7 @@ class Latent:
     name: str
     start: int
     shape: tuple[int, ...]
+    is_improper: bool
 
     @property
     def span(self) -> slice:
@@ -88,9 +89,7 @@ def _leave_note(visit: Visit, value: Any) -> None:
 def take_notes(sites: dict[str, Site]) -> dict[str, Any]:
     """Remove the notes from a trace, and return them under their latents' full names."""
     names = list(sites)
-    return {
-        names[i + 1]: sites.pop(name)["value"] for i, name in enumerate(names) if _NOTE in name
-    }
+    return {names[i + 1]: sites.pop(name)["value"] for i, name in enumerate(names) if _NOTE in name}
 
 
 def discover(layout: Layout, visit: Visit, site: Site) -> Any:
@@ -98,7 +97,8 @@ def discover(layout: Layout, visit: Visit, site: Site) -> Any:
     transform = _bijection(site)
     shape = transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"]))
     start = max((latent.span.stop for latent in layout.values()), default=0)
-    layout.setdefault(visit.key, Latent(site["name"], start, (*visit.steps, *shape)))
+    is_improper = isinstance(unwrap(site["fn"]), ImproperUniform) or mask_of(site["fn"]) is False
+    layout.setdefault(visit.key, Latent(site["name"], start, (*visit.steps, *shape), is_improper))
     _leave_note(visit, 0.0)
     return transform(jnp.zeros(shape))
 

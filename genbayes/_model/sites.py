@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution, Unit
+from numpyro.distributions import Distribution, Unit
 from numpyro.primitives import Messenger
 
 from genbayes._model import observations
@@ -16,7 +16,7 @@ from genbayes._model.arguments import check_indexes, copy_argument
 from genbayes._model.factors import Factor
 from genbayes._model.latents import Assign, Visit, take_notes
 from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
-from genbayes._model.tempering import DataSites, Site, unwrap
+from genbayes._model.tempering import DataSites, Site, mask_of, unwrap
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
 
@@ -69,7 +69,13 @@ class Call:
         # The model runs more than once, and may change its arguments in place.
         args = [copy_argument(argument) for argument in self.args]
         roles = DataSites(self.data_sites)
-        with handlers.trace() as sites, Assign(choose), handlers.seed(rng_seed=key), roles, _Screen():
+        with (
+            handlers.trace() as sites,
+            Assign(choose),
+            handlers.seed(rng_seed=key),
+            roles,
+            _Screen(),
+        ):
             self.model(*args, **copy_argument(self.kwargs))
         roles.check_names(must_be_observed=key is None)
         return sites, take_notes(sites)
@@ -77,16 +83,6 @@ class Call:
 
 def is_data(site: Site) -> bool:
     return site["type"] == "sample" and site["infer"].get("role") == "data"
-
-
-def _mask_of(fn: Distribution) -> Any:
-    """What all the masks round a distribution keep, or None. NumPyro has no accessor for it."""
-    mask = None
-    while isinstance(fn, ExpandedDistribution | MaskedDistribution):
-        if isinstance(fn, MaskedDistribution):
-            mask = fn._mask if mask is None else mask & fn._mask
-        fn = fn.base_dist
-    return mask
 
 
 def field_of(site: Site) -> Field | None:
@@ -108,14 +104,16 @@ class Observed:
             if replacement is not None:
                 self.losses = jnp.where(self.mask, fn.evaluate(replacement), 0)  # type: ignore[misc]
         else:
-            self.value, self.weight, self.kept = site["value"], 1.0, _mask_of(fn)
+            self.value, self.weight, self.kept = site["value"], 1.0, mask_of(fn)
             self._read_density(fn)
         self.shape = jnp.shape(self.losses)
         self.scale = site["scale"]
         if self.scale is not None:
             self.scale = observations.as_observed(self.name, self.scale)
             if not broadcasts_to(self.scale.shape, self.shape):
-                refuse_shapes(self.name, "the loss", self.shape, f"its scale has {self.scale.shape}")
+                refuse_shapes(
+                    self.name, "the loss", self.shape, f"its scale has {self.scale.shape}"
+                )
         self.is_serial = "_scan_current_index" in site["infer"]
         self.axis, self.rows_key = self._find_rows()
 

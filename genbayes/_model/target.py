@@ -36,6 +36,13 @@ class Tempering(NamedTuple):
     warp: Warp | None = None
 
 
+class Axes(NamedTuple):
+    """A site's shape, and the plates that name any of its axes, counted from the right."""
+
+    shape: tuple[int, ...]
+    plates: dict[int, str]
+
+
 @dataclass(frozen=True)
 class DataSite:
     name: str
@@ -47,6 +54,10 @@ class DataSite:
     is_masked: bool
     is_custom: bool
     field: Field | None
+
+    @property
+    def has_dependent_terms(self) -> bool:
+        return self.field is not None and (self.field.edges is None or len(self.field.edges) > 0)
 
 
 def total_loss(weights: jax.Array, terms: jax.Array) -> jax.Array:
@@ -80,7 +91,7 @@ class Target:
     call: Call
     layout: Layout
     sites: list[DataSite]
-    plates: dict[str, dict[int, str]]
+    axes: dict[str, Axes]
     traced: Traced
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,7 +112,16 @@ class Target:
 
     @property
     def is_likelihood(self) -> bool:
-        return all(site.kind == "likelihood" for site in self.sites)
+        return self.kind == "likelihood"
+
+    @property
+    def kind(self) -> str:
+        kinds = {site.kind for site in self.sites}
+        return kinds.pop() if len(kinds) == 1 else "loss"
+
+    @property
+    def has_improper_prior(self) -> bool:
+        return any(latent.is_improper for latent in self.latents)
 
     @cached_property
     def names(self) -> list[str]:
@@ -154,6 +174,10 @@ class Target:
         """The log prior of unconstrained points, Jacobians included."""
         return self.traced.map("log_prior", points)
 
+    def prior_gradients(self, points: np.ndarray) -> np.ndarray:
+        compiled = self.traced.program.compiled(_prior_gradients)
+        return np.concatenate(list(self.traced.batches(compiled, points)))
+
     def constrain(self, points: np.ndarray, *, deterministic: bool = True) -> dict[str, np.ndarray]:
         """The values of the latent sites, and of the deterministic ones, in the model's order."""
         values = self.traced.map("values" if deterministic else "parameters", points)
@@ -168,6 +192,10 @@ class Target:
         old = self.traced.replaceable
         new = {name: np.asarray(fields[name], old[name].dtype) for name in old}
         return replace(self, traced=replace(self.traced, replaceable=new))
+
+
+def _prior_gradients(program: Program, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:
+    return jax.vmap(jax.grad(partial(program.call, data, "log_prior")))(*inputs)
 
 
 def _once(program: Program, name: str, data: list[Any], z: jax.Array) -> Any:
@@ -254,12 +282,22 @@ def _join(data: list[Observed], values: list[jax.Array]) -> jax.Array:
     return jnp.concatenate(list(blocks.values()))
 
 
+def _axes(site: Site, value: Any, event_dim: int) -> Axes:
+    shape = jnp.shape(value)
+    plates = {plate.dim - event_dim: plate for plate in site["cond_indep_stack"]}
+    # A deterministic site is not broadcast to its plates.
+    return Axes(
+        shape,
+        {i: p.name for i, p in plates.items() if shape[i:][:1] == (p.size,) and -i <= len(shape)},
+    )
+
+
 def build_target(call: Call) -> Target:
     """Trace the model. This computes nothing, and compiles nothing."""
     layout, fields = _survey(call)
     latent_names = [latent.name for latent in layout.values()]
     data_sites: list[DataSite] = []
-    plates = {}
+    axes = {}
 
     def evaluate(fields: dict[str, jax.Array], z: jax.Array) -> dict[str, Any]:
         sites, jacobians = call.run(partial(latents.constrain, layout, z))
@@ -267,9 +305,12 @@ def build_target(call: Call) -> Target:
         data_sites[:] = _assign_rows(data)
         terms = [site.by_row(site.terms) for site in data]
         recorded = [n for n in sites if n in latent_names or sites[n]["type"] == "deterministic"]
-        for name in [*recorded, *(site.name for site in data)]:
+        for name in recorded:
             event = sites[name]["fn"].event_dim if name in latent_names else 0
-            plates[name] = {p.dim - event: p.name for p in sites[name]["cond_indep_stack"]}
+            axes[name] = _axes(sites[name], sites[name]["value"], event)
+        for site in data:
+            event = max(jnp.ndim(site.value) - len(site.shape), 0)
+            axes[site.name] = _axes(site.site, site.value, event)
         return {
             "log_prior": sum(prior_terms(sites, jacobians).values()),
             "terms": (_join(data, terms), jnp.stack([jnp.sum(rows) for rows in terms])),
@@ -284,4 +325,4 @@ def build_target(call: Call) -> Target:
 
     z = np.zeros(max(latent.span.stop for latent in layout.values()))
     traced = trace(evaluate, fields, z, hot=("log_prior", "terms"))
-    return Target(call, layout, data_sites, plates, traced)
+    return Target(call, layout, data_sites, axes, traced)

@@ -21,6 +21,16 @@ def unwrap(fn: Distribution) -> Distribution:
     return fn
 
 
+def mask_of(fn: Distribution) -> Any:
+    """What all the masks round a distribution keep, or None. NumPyro has no accessor for it."""
+    mask = None
+    while isinstance(fn, ExpandedDistribution | MaskedDistribution):
+        if isinstance(fn, MaskedDistribution):
+            mask = fn._mask if mask is None else mask & fn._mask
+        fn = fn.base_dist
+    return mask
+
+
 def refuse_discrete(name: str) -> None:
     raise ValueError(
         f"Site '{name}' is a discrete latent variable. NUTS cannot sample it, and enumeration "
@@ -104,22 +114,27 @@ def tempered(
     Priors and Jacobian terms are untouched, unlike under `numpyro.handlers.scale`. A site's own
     scale and mask still apply. The result is an ordinary NumPyro model, for `MCMC` or `SVI`.
 
-    Args:
-        model: A NumPyro model.
-        eta: The learning rate, a positive number.
-        data_sites: All the sites that are data. By default they are the observed sample sites
-            and the loss and score factors; a bare `numpyro.factor`, or an observed value that
-            depends on a parameter, is then an error.
+    Parameters
+    ----------
+    model
+        A NumPyro model.
+    eta
+        The learning rate, a positive number.
+    data_sites
+        All the sites that are data. By default they are the observed sample sites and the loss and
+        score factors; a bare `numpyro.factor`, or an observed value that depends on a parameter, is
+        then an error.
 
-    Examples:
-        >>> import genbayes as gb, numpyro, numpyro.distributions as dist
-        >>> def model():
-        ...     theta = numpyro.sample("theta", dist.Normal(0, 1))
-        ...     numpyro.sample("y", dist.Normal(theta, 1), obs=2.0)
-        >>> half = gb.tempered(model, 0.5)
-        >>> _, trace = numpyro.infer.util.log_density(half, (), {}, {"theta": 0.0})
-        >>> trace["theta"]["scale"], trace["y"]["scale"]
-        (None, 0.5)
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+    >>> def model():
+    ...     theta = numpyro.sample("theta", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(theta, 1), obs=2.0)
+    >>> half = gb.tempered(model, 0.5)
+    >>> _, trace = numpyro.infer.util.log_density(half, (), {}, {"theta": 0.0})
+    >>> trace["theta"]["scale"], trace["y"]["scale"]
+    (None, 0.5)
     """
     if observations.is_concrete(eta):
         check_eta(eta)

@@ -23,6 +23,7 @@ class Mode(NamedTuple):
         return self.scale is None and self.value < -1e9
 
 
+@np.errstate(all="ignore")
 def minimise(
     objective: Objective, z: np.ndarray, scale: np.ndarray, *, tolerance: float, max_steps: int
 ) -> tuple[np.ndarray, float]:
@@ -69,8 +70,7 @@ def minimise(
 
 def descend(objective: Objective, z: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, float]:
     """Minimise a log density well enough to start a chain."""
-    with np.errstate(all="ignore"):
-        return minimise(objective, z, scale, tolerance=1e-6, max_steps=100 + 3 * len(z))
+    return minimise(objective, z, scale, tolerance=1e-6, max_steps=100 + 3 * len(z))
 
 
 def find_mode(objective: Objective, z: np.ndarray, scale: np.ndarray | None = None) -> Mode:
@@ -89,6 +89,7 @@ def find_mode(objective: Objective, z: np.ndarray, scale: np.ndarray | None = No
     return Mode(z, value, None)
 
 
+@np.errstate(all="ignore")
 def is_typical(objective: Objective, mode: Mode, rng: np.random.Generator) -> bool:
     """Whether the mass lies round the mode. In a funnel, the mode is far down the neck."""
     if mode.scale is None:

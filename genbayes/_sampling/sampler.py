@@ -75,6 +75,7 @@ class Sampler:
     def compile_ahead(self) -> None:
         """Compile NUTS on another thread, while this one checks the model and finds its mode."""
         size = self.target.size
+        self.target.traced.data  # noqa: B018 - both threads need this, so prepare it first
         leg = Leg(Chain(np.zeros(size), 1.0), self._as_scale(np.ones(size)), 0, 0, False)
         in_background(partial(self.nuts.run, Tempering(np.ones(self.target.num_rows))), leg)
 
@@ -104,7 +105,7 @@ class Sampler:
         best = found[0] if found and found[0].scale is not None else None
         if best is None or not (is_unbounded or modes.is_typical(objective, best, rng)):
             points = np.resize(self.starts, (num_chains, size))
-            slopes = np.sqrt(np.mean([objective(z)[1] ** 2 for z in self.starts], axis=0))
+            slopes = np.median([abs(objective(z)[1]) for z in self.starts], axis=0)
             scale = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
             return Ensemble([Chain(z, 0.1) for z in points], self._as_scale(scale))
 
@@ -128,7 +129,10 @@ class Sampler:
         on_steps: Callable[[int], Any] = lambda count: None,
     ) -> tuple[Ensemble, list[Path]]:
         seeds = rng.integers(2**63, size=len(ensemble.chains))
-        legs = [Leg(c, ensemble.scale, steps, s, tune) for c, s in zip(ensemble.chains, seeds, strict=True)]
+        legs = [
+            Leg(c, ensemble.scale, steps, s, tune)
+            for c, s in zip(ensemble.chains, seeds, strict=True)
+        ]
         paths = self.workers.map(partial(self.nuts.run, tempering), legs, on_steps=on_steps)
         return ensemble._replace(chains=[path.end for path in paths]), paths
 
@@ -181,17 +185,28 @@ class Sampler:
                 complete = len(stop.made) == num_chains and all(stop.made)
                 raise Interrupted(_stack(stop.made, ensemble) if complete else None) from None
         draws = _stack(paths, ensemble)
-        self.check_stayed(tempering, draws, near is None)
+        mode = ensemble.mode if near is None else None
+        self.check_stayed(tempering, draws.flat, draws.statistics, mode)
         return draws
 
-    def check_stayed(self, tempering: Tempering, draws: Draws, own_mode: bool) -> None:
-        """Refuse draws from a chain that has fallen into a pit with no bottom."""
-        energy, mode = draws.statistics["potential_energy"].ravel(), draws.ensemble.mode
-        lowest = draws.flat[np.argmin(energy)]
-        fell = own_mode and mode is not None and energy.min() < mode.value - 5
-        stuck = draws.statistics["diverging"].mean(1).max() > 0.2 or energy.min() < -1e9
+    def sample_prior(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Draws from the prior, and minus its log density at each."""
+        draws = self.sample(Tempering(np.zeros(self.target.num_rows)), rng, num_samples=count)
+        return draws.flat, draws.statistics["potential_energy"].ravel()
+
+    def check_stayed(
+        self,
+        tempering: Tempering,
+        z: np.ndarray,
+        statistics: dict[str, np.ndarray],
+        mode: Mode | None = None,
+    ) -> None:
+        """Refuse draws from a chain that has left its `mode` for a pit with no bottom."""
+        energy = statistics["potential_energy"].ravel()
+        fell = mode is not None and energy.min() < mode.value - 5
+        stuck = statistics["diverging"].mean(-1).max() > 0.2 or energy.min() < -1e9
         if (fell or stuck) and self.target.size <= MAX_MODE_SIZE:
-            bottom = modes.find_mode(self.target.objective(tempering), lowest)
+            bottom = modes.find_mode(self.target.objective(tempering), z[np.argmin(energy)])
             if bottom.ran_away or (fell and bottom.scale is None):
                 self._refuse_runaway()
 
@@ -223,5 +238,7 @@ def _stack(paths: list[Path], ensemble: Ensemble) -> Draws:
         name: np.stack([path.statistics[name][:count] for path in paths])
         for name in paths[0].statistics
     }
+    statistics["diverging"] = statistics["diverging"].astype(bool)
+    statistics["num_steps"] = statistics["num_steps"].astype(int)
     statistics["step_size"] = np.repeat([[c.step_size] for c in ensemble.chains], count, axis=1)
     return Draws(np.stack([path.z[:count] for path in paths]), statistics, ensemble)

@@ -1,0 +1,65 @@
+"""H and J averaged over a pilot posterior, for hierarchies, which have no minimum to go by."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from genbayes._rates.godambe import NoEstimate
+from genbayes._rates.problem import Problem
+from genbayes._sampling.sampler import Draws
+
+_POINTS = 50
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """Draws at nearly the rate `eta`, which makes Jⱼⱼ / Hⱼⱼ equal 1 / eta on average."""
+
+    eta: float
+    draws: Draws
+    ratios: np.ndarray
+
+    def evidence(self, names: list[str]) -> xr.Dataset:
+        return xr.Dataset({"variability_ratio": ("parameter", self.ratios)}, {"parameter": names})
+
+
+def spaced(draws: Draws, count: int = _POINTS) -> np.ndarray:
+    return draws.flat[np.linspace(0, len(draws.flat) - 1, count).astype(int)]
+
+
+def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndarray:
+    """Jⱼⱼ / Hⱼⱼ, or NaN for a coordinate that no row's loss bends in."""
+    target, design, scale = problem.target, problem.design, draws.ensemble.scale
+    # Each coordinate's width with the others held fixed, which is wide enough to see past kinks.
+    widths = scale if scale.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(scale), axis=0)
+    steps = np.diag(widths)
+    sensitivity, variability = np.zeros((2, target.size))
+    for z in spaced(draws, _POINTS if target.size < 100 else _POINTS // 2):
+        points = np.vstack([z, z + steps, z - steps])
+        totals = np.concatenate([terms @ design.counts for terms in target.terms(points)])
+        sensitivity += (totals[1:] - totals[0]).reshape(2, -1).sum(0) / widths**2
+        simulate = problem.simulated_gradients(z, np.eye(target.size), rng)
+        variability += design.variances(target.row_gradients(z), simulate)
+    usable = (variability > 0) & (sensitivity > 0) & np.isfinite(sensitivity)
+    return np.divide(variability, sensitivity, out=np.full(target.size, np.nan), where=usable)
+
+
+def pilot(problem: Problem, rng: np.random.Generator) -> Pilot:
+    eta, near = 1.0, None
+    for _ in range(10):
+        draws = problem.sampler.sample(
+            problem.at(eta), rng, num_samples=200, num_warmup=200, num_chains=2, near=near
+        )
+        ratios = _ratios(problem, draws, rng)
+        if np.isnan(ratios).all():
+            break
+        change = 1 / np.nanmean(ratios) / eta
+        if abs(np.log(change)) < 0.1:
+            return Pilot(eta * change, draws, ratios)
+        eta, near = eta * change, draws.ensemble if 0.1 < change < 10 else None
+    raise NoEstimate(
+        "No learning rate matches the loss's curvature to its variability: the model can fit its "
+        "rows exactly, as with perfect separation or more parameters than rows. The prior still "
+        "gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
+    )

@@ -1,0 +1,85 @@
+"""What every way of choosing eta is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import xarray as xr
+
+from genbayes._model.dependence import Design
+from genbayes._model.simulation import simulated_targets
+from genbayes._model.target import Target, Tempering, Warp
+from genbayes._sampling.sampler import Ensemble, Sampler
+
+_SIMULATIONS = 400
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A target, how its rows relate, and the sampler that is compiled for it."""
+
+    sampler: Sampler
+    design: Design
+
+    @property
+    def target(self) -> Target:
+        return self.sampler.target
+
+    def at(self, eta: float, warp: Warp | None = None) -> Tempering:
+        return Tempering(eta * self.design.counts, warp)
+
+    def simulated_gradients(
+        self, z: np.ndarray, basis: np.ndarray, rng: np.random.Generator
+    ) -> Callable[[], np.ndarray]:
+        """A function for the total loss's gradient, in `basis`, on fields simulated at `z`."""
+
+        @cache
+        def simulate() -> np.ndarray:
+            targets = simulated_targets(self.target, z, _SIMULATIONS, rng)
+            return np.array([t.objective(self.at(1), prior=0)(z)[1] for t in targets]) @ basis
+
+        return simulate
+
+    def require_separate_rows(self, purpose: str) -> None:
+        """Refuse a loss whose rows cannot be weighted or left out one at a time."""
+        sites = self.target.sites
+        if any(site.is_custom for site in sites):
+            coupling = self.target.once("coupling", self.sampler.starts[0])
+            for site in (site for site, moved in zip(sites, coupling, strict=True) if moved > 1e-9):
+                raise ValueError(
+                    f"The loss of one row at site '{site.name}' reads other rows of obs, so "
+                    f"{purpose} would be wrong. If it sums over pairs of observations, give it one "
+                    "row per pair and pass dependence=gb.Pairs(first, second); or fix eta."
+                )
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A learning rate, the evidence for it, and chains near its posterior if any are at hand."""
+
+    eta: float
+    evidence: xr.Dataset = field(default_factory=xr.Dataset)
+    notices: tuple[str, ...] = ()
+    warp: Warp | None = None
+    near: Ensemble | None = None
+
+
+class Selector(ABC):
+    """A way of choosing eta. The protocol is private."""
+
+    @abstractmethod
+    def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice: ...
+
+
+def check_option(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
+
+
+def check_count(name: str, value: object, least: int, most: float = np.inf) -> None:
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):  # type: ignore[operator]
+        bounds = f"at least {least}" if most == np.inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}.")

@@ -1,0 +1,88 @@
+"""A posterior whose covariance is the sandwich covariance of the estimate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from genbayes._model.target import Warp
+from genbayes._rates.godambe import Structure, godambe, require_full_rank, structure_of
+from genbayes._rates.pilot import pilot, spaced
+from genbayes._rates.problem import Choice, Problem, Selector
+from genbayes._sampling.whitening import on_spectrum, secant_curvature
+
+_SQUARE = ("parameter", "other_parameter")
+
+
+@dataclass(frozen=True)
+class Sandwich(Selector):
+    """Correct the width of each parameter separately, so that intervals cover.
+
+    The total loss L(θ) becomes η₀ L(θ̂ + A(θ − θ̂)) in unconstrained coordinates, where θ̂ minimises
+    L, η₀ = d / tr(H⁻¹J) and A = (J⁻¹H / η₀)^½. Its curvature is then the Godambe information
+    H J⁻¹ H (after Chandler and Bate 2007). The prior is untouched, and `fit.eta` is η₀.
+
+    In a hierarchy, H and J are averaged over pilot draws, and A acts only on the parameters that
+    at least 30 rows identify without the prior. The others get η₀ alone.
+
+    Examples
+    --------
+    >>> import genbayes as gb
+    >>> gb.Sandwich()
+    Sandwich()
+    """
+
+    def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
+        structure = structure_of(problem)
+        if not structure.is_regular:
+            return _in_hierarchy(problem, structure, rng)
+        information = godambe(problem, structure, rng)
+        require_full_rank(problem, information.whitened)
+        eta, root = information.eta, information.root
+        inner = on_spectrum(lambda values: (eta * values) ** -0.5, information.whitened)
+        matrix = root @ inner @ np.linalg.inv(root)
+        evidence = information.evidence(problem.target.names)
+        evidence["widening"] = evidence["std_error"] * np.sqrt(eta) / np.linalg.norm(root, axis=1)
+        evidence["adjustment"] = (_SQUARE, matrix)
+        return Choice(eta, evidence, warp=Warp(information.z, matrix))
+
+
+def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generator) -> Choice:
+    """Reshape the well-identified block from Σ to T = Σ + Σ(η₀²J − η₀H)Σ, about the pilot mean."""
+    target, design = problem.target, problem.design
+    found = pilot(problem, rng)
+    eta, evidence = found.eta, found.evidence(target.names)
+    block = ~(structure.is_entangled | structure.is_sparse)
+    if not block.any():
+        evidence["widening"] = ("parameter", np.ones(target.size))
+        return Choice(eta, evidence, near=found.draws.ensemble)
+
+    draws = problem.sampler.sample(
+        problem.at(eta), rng, num_samples=500, num_chains=4, near=found.draws.ensemble
+    )
+    covariance = np.atleast_2d(np.cov(draws.flat.T))
+    root = np.linalg.cholesky(covariance[np.ix_(block, block)])
+    # In this basis the block's Σ is the identity.
+    basis = np.linalg.solve(root, covariance[block]).T
+    loss = target.objective(problem.at(eta), prior=0)
+    points = spaced(draws)
+    sensitivity = np.mean([secant_curvature(loss, z, basis) for z in points], axis=0)
+    spreads = [
+        design.variability(
+            target.row_gradients(z) @ basis, problem.simulated_gradients(z, basis, rng)
+        )
+        for z in points
+    ]
+    variability = eta**2 * np.mean(spreads, axis=0)
+    require_full_rank(problem, variability)
+    # The prior's share, I − η₀H, is a small difference of noisy terms, and is never negative.
+    least = np.linalg.eigvalsh(variability)[0]
+    wanted = np.eye(len(root)) + variability - sensitivity
+    inner = on_spectrum(lambda values: np.maximum(values, least) ** -0.5, wanted)
+
+    matrix = np.eye(target.size)
+    matrix[np.ix_(block, block)] = root @ inner @ np.linalg.inv(root)
+    widened = np.linalg.solve(matrix, np.linalg.solve(matrix, covariance).T)
+    evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
+    evidence["adjustment"] = (_SQUARE, matrix)
+    evidence = evidence.assign_coords(other_parameter=target.names)
+    return Choice(eta, evidence, warp=Warp(draws.flat.mean(0), matrix), near=draws.ensemble)

@@ -1,0 +1,53 @@
+"""How much of the posterior lies far from the data, where a bounded loss has gone flat."""
+
+import numpy as np
+from scipy.special import logsumexp
+from scipy.stats import chi2
+
+from genbayes._results.record import Handle
+from genbayes._sampling.reweighting import effective_size, relative_weights
+from genbayes._sampling.sampler import MAX_MODE_SIZE
+
+_PRIOR_DRAWS = 1000
+
+
+def _squared_distance(z: np.ndarray, centre: np.ndarray, root: np.ndarray) -> np.ndarray:
+    return np.sum(np.linalg.solve(root, (z - centre).T) ** 2, axis=0)
+
+
+def _log_volume(root: np.ndarray) -> float:
+    return len(root) / 2 * np.log(2 * np.pi) + np.linalg.slogdet(root)[1]
+
+
+def _log_normaliser(z: np.ndarray, energy: np.ndarray) -> float:
+    """log ∫ exp(−energy), from its draws, by reciprocal importance sampling of a central normal."""
+    root = np.linalg.cholesky(np.atleast_2d(np.cov(z.T)))
+    distance = _squared_distance(z, z.mean(0), root)
+    central = distance < chi2.median(z.shape[1])
+    return np.log(len(z) / 2) + _log_volume(root) - logsumexp((energy - distance / 2)[central])
+
+
+@np.errstate(all="ignore")
+def plateau_share(handle: Handle) -> float:
+    """The share of the mass on the plateau, or 0 if there is none to speak of.
+
+    A chain that starts at the mode seldom finds the plateau, so draws from the prior measure it.
+    """
+    problem, (weights, warp) = handle.problem, handle.tempering
+    target, sampler = problem.target, problem.sampler
+    may_flatten = any(site.kind == "score" or site.is_custom for site in target.sites)
+    if not may_flatten or target.has_improper_prior or target.size > MAX_MODE_SIZE:
+        return 0.0
+    mode = handle.draws.ensemble.mode or sampler.find_modes(handle.tempering)[0]
+    if mode.scale is None:
+        return 0.0
+    z, energy = sampler.sample_prior(_PRIOR_DRAWS, np.random.default_rng(0))
+    far = z[_squared_distance(z, mode.z, mode.scale) > (4 + np.sqrt(target.size)) ** 2]
+    if len(far) == 0:
+        return 0.0
+    losses = np.concatenate([t @ weights for t in target.terms(far if warp is None else warp(far))])
+    losses = np.where(np.isnan(losses), np.inf, losses)
+    if effective_size(relative_weights(-losses)) < _PRIOR_DRAWS / 20:
+        return 0.0
+    log_far = logsumexp(-losses) - np.log(len(z)) + _log_normaliser(z, energy)
+    return float(1 / (1 + np.exp(_log_volume(mode.scale) - mode.value - log_far)))

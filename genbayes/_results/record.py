@@ -1,0 +1,56 @@
+"""What a fit is made of: arrays that need no model, and a handle for whatever does."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from genbayes._model.target import Tempering
+from genbayes._rates.problem import Problem
+from genbayes._sampling.sampler import Draws
+
+
+@dataclass(frozen=True)
+class Record:
+    """`samples` and `statistics` are shaped (chain, draw, ...). `rate` is how eta was chosen."""
+
+    model: str
+    kind: str
+    rows: str
+    rate: str
+    eta: float
+    seed: int
+    parameters: list[str]
+    samples: dict[str, np.ndarray]
+    statistics: dict[str, np.ndarray]
+    selection: xr.Dataset
+    notices: list[str]
+    dims: dict[str, list[str]]
+    coords: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Handle:
+    """The model as it was when fitted, the posterior that was sampled, and its draws."""
+
+    problem: Problem
+    tempering: Tempering
+    draws: Draws
+    has_counts: bool
+
+    @property
+    def eta(self) -> float:
+        return float(self.tempering.weights.sum() / self.problem.design.num_rows)
+
+    def thinned(self, most: int) -> np.ndarray:
+        """At most `most` of the unconstrained draws, evenly spaced."""
+        return self.draws.flat[:: -(-len(self.draws.flat) // most)]
+
+    def influence_points(self, z: np.ndarray) -> np.ndarray:
+        """Where to evaluate a row's term to see how that row moves the posterior.
+
+        After `Sandwich`, a row also moves the centre of the warp, which applies it a second time.
+        """
+        warp = self.tempering.warp
+        return z if warp is None else warp(warp(z))

@@ -1,0 +1,29 @@
+"""Importance weights, which carry draws from one posterior to a narrower one."""
+
+import numpy as np
+
+
+def relative_weights(log_weights: np.ndarray) -> np.ndarray:
+    """Weights over draws on the first axis, scaled so that the largest is 1."""
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num(np.exp(log_weights - log_weights.max(0)))
+
+
+def effective_size(weights: np.ndarray) -> np.ndarray:
+    return weights.sum(0) ** 2 / np.maximum(np.sum(weights**2, axis=0), 1e-300)
+
+
+def pareto_smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """ArviZ's smoothed and normalised log weights for one vector of draws, and their Pareto k."""
+    from arviz_stats.base import array_stats
+
+    if not np.isfinite(log_weights).all():
+        return log_weights, np.inf
+    try:
+        with np.errstate(all="ignore"):
+            # ArviZ takes minus the log weights.
+            smoothed, k = array_stats.psislw(-log_weights)
+    except ValueError:
+        # The largest weights are all equal, as under a hinge loss, so there is no tail.
+        return log_weights - np.logaddexp.reduce(log_weights), 0.0
+    return smoothed, float(k) if np.isfinite(k) else np.inf

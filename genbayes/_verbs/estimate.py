@@ -1,0 +1,114 @@
+"""`estimate`: the minimum-score estimator, with Godambe standard errors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from genbayes._model.dependence import Dependence
+from genbayes._model.target import entry_names
+from genbayes._rates.godambe import godambe, require_full_rank, structure_of
+from genbayes._sampling.keys import seed_of
+from genbayes._verbs.preparation import prepare
+
+_STEP = 1e-3
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate:
+    """The result of `gb.estimate`.
+
+    Attributes
+    ----------
+    params
+        The estimate of each latent and deterministic site, on its own scale.
+    std_errors
+        Their standard errors.
+    godambe
+        The Godambe information H J⁻¹ H of the latent sites, whose inverse is their covariance. A
+        site with more entries than degrees of freedom, such as a simplex, enters in NumPyro's
+        unconstrained coordinates.
+    names
+        The labels of `godambe`'s rows and columns.
+    """
+
+    params: dict[str, np.ndarray]
+    std_errors: dict[str, np.ndarray]
+    godambe: np.ndarray
+    names: list[str]
+
+    def summary(self) -> pd.DataFrame:
+        """The estimates and their standard errors, with a row for each entry of a site."""
+        index = [label for name, x in self.params.items() for label in entry_names(name, x.shape)]
+        columns = {"estimate": self.params, "std_error": self.std_errors}
+        flat = {k: np.concatenate([x.ravel() for x in v.values()]) for k, v in columns.items()}
+        return pd.DataFrame(flat, index=index)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+
+@jax.enable_x64()
+def estimate(
+    model: Callable[..., Any],
+    *model_args: Any,
+    model_kwargs: Mapping[str, Any] | None = None,
+    data_sites: Iterable[str] | None = None,
+    dependence: Dependence | None = None,
+    counts: Any = None,
+    rng_key: Any = 0,
+    init_strategy: Callable[..., Any] | None = None,
+) -> Estimate:
+    """The parameters that minimise the total loss, with standard errors that allow a wrong model.
+
+    The covariance is H⁻¹JH⁻¹ (Parry 2014, equations 2 and 3), times G / (G − 1) · (n − 1) / (n − d)
+    for n rows in G independent units and d parameters. The priors give only the supports, and
+    the choice among local minima. The arguments are those of `gb.fit`.
+
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+    >>> def model(y):
+    ...     mean = numpyro.sample("mean", dist.Normal(0, 1))
+    ...     gb.loss_factor("y", gb.losses.Squared(), mean, obs=y)
+    >>> gb.estimate(model, [1, 2, 3])
+          estimate  std_error
+    mean       2.0    0.57735
+    """
+    rng = np.random.default_rng(seed_of(rng_key))
+    problem = prepare(
+        model,
+        model_args,
+        rng,
+        model_kwargs=model_kwargs,
+        data_sites=data_sites,
+        dependence=dependence,
+        counts=counts,
+        init_strategy=init_strategy,
+        will_sample=False,
+    )
+    target = problem.target
+    information = godambe(problem, structure_of(problem), rng)
+    require_full_rank(problem, information.whitened)
+
+    # The delta method, by central differences along a square root of the covariance.
+    z, size = information.z, target.size
+    root = information.root @ np.linalg.cholesky(information.whitened)
+    values = target.constrain(np.vstack([z, z + _STEP * root.T, z - _STEP * root.T]))
+    slopes = {
+        name: np.subtract(x[1 : size + 1], x[size + 1 :], dtype=float) / (2 * _STEP)
+        for name, x in values.items()
+    }
+    own_scale = [
+        (slopes[site.name].reshape(size, -1).T, root[site.span]) for site in target.latents
+    ]
+    inverse = np.linalg.inv(np.vstack([a if a.shape == b.shape else b for a, b in own_scale]))
+    return Estimate(
+        params={name: x[0] for name, x in values.items()},
+        std_errors={name: np.linalg.norm(slope, axis=0) for name, slope in slopes.items()},
+        godambe=inverse.T @ inverse,
+        names=target.names,
+    )

@@ -1,0 +1,198 @@
+"""`fit`: choose the learning rate, and sample the posterior."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+import numpy as np
+
+from genbayes._model.dependence import Dependence
+from genbayes._model.target import Target
+from genbayes._model.tempering import check_eta
+from genbayes._rates.problem import Choice, Selector, check_count
+from genbayes._results.conversion import axis_names
+from genbayes._results.fit import Fit
+from genbayes._results.record import Handle, Record
+from genbayes._sampling.keys import seed_of
+from genbayes._sampling.workers import Interrupted
+from genbayes._verbs.preparation import prepare
+
+MAX_STORED_VALUES = 1_000_000_000
+_CHOICES = """\
+  eta=0.5                       you know the rate
+  eta=gb.SafeBayes()            you predict, and the model may be wrong
+  eta=gb.Sandwich()             you report intervals; corrects each parameter's width
+  eta=gb.InformationMatching()  you want one scalar rate, at once
+  eta=gb.Coverage(level=0.95)   you want one scalar rate, tuned by the bootstrap
+  eta=gb.Coarsened(alpha)       you trust the model only to the resolution of alpha rows"""
+
+
+def check_rate(eta: Any) -> None:
+    if eta is None:
+        raise TypeError(f"eta has no default, because no value suits every purpose:\n{_CHOICES}")
+    if isinstance(eta, type | str):
+        raise TypeError(f"eta must be a number or a selector, not {eta!r}:\n{_CHOICES}")
+    if not isinstance(eta, Selector):
+        check_eta(eta)
+
+
+@jax.enable_x64()
+def fit(
+    model: Callable[..., Any],
+    *model_args: Any,
+    eta: float | Selector | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    data_sites: Iterable[str] | None = None,
+    dependence: Dependence | None = None,
+    counts: Any = None,
+    rng_key: Any = 0,
+    num_warmup: int = 500,
+    num_samples: int = 1000,
+    num_chains: int = 4,
+    progress_bar: bool = True,
+    executor: Executor | None = None,
+    target_accept_prob: float = 0.8,
+    max_tree_depth: int = 10,
+    dense_mass: bool | None = None,
+    init_strategy: Callable[..., Any] | None = None,
+    dims: Mapping[str, Iterable[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> Fit:
+    """Sample the posterior prior(θ) · exp(−eta · Σ lossᵢ(θ)) with NUTS.
+
+    The loss of a row is its loss or score factor, or minus its log likelihood. Ctrl-C during the
+    final draws returns those already made, with a notice.
+
+    Parameters
+    ----------
+    model
+        A NumPyro model whose latent sites are continuous.
+    *model_args
+        Its arguments. Arrays, lists and pandas objects reach it as NumPy copies.
+    eta
+        Required. A positive number, or a selector: `SafeBayes`, `Sandwich`, `InformationMatching`,
+        `Coverage` or `Coarsened`.
+    model_kwargs
+        The model's keyword arguments.
+    data_sites
+        All the sites that eta tempers. By default they are the observed sample sites and the loss
+        and score factors.
+    dependence
+        `Clusters`, `Serial` or `Pairs`. By default rows are independent, or serial under `scan`,
+        and one field or network brings its own dependence.
+    counts
+        How many independent copies each row stands for, as in a frequency table.
+    rng_key
+        An integer or a JAX key. The same key gives the same draws.
+    num_warmup
+        The most steps of adaptation. A nearly normal posterior needs fewer.
+    num_samples
+        Draws per chain.
+    num_chains
+        Chains, which run in parallel threads.
+    progress_bar
+        Whether to show progress.
+    executor
+        A `concurrent.futures` executor that runs chains, grid points, shuffles and bootstrap
+        replicates in place of local threads.
+    target_accept_prob
+        NUTS's target acceptance rate. Raise it against divergences.
+    max_tree_depth
+        NUTS takes at most 2 to this power leapfrog steps per draw.
+    dense_mass
+        Whether whitening removes correlations as well as scales. By default it does, for up to 400
+        parameters.
+    init_strategy
+        One of NumPyro's `init_to_*` functions. The search for a mode starts there.
+    dims
+        Names for the axes of sites, for `to_arviz`. By default plates name them.
+    coords
+        Labels along named axes, for `to_arviz`.
+
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+    >>> def model(y):
+    ...     theta = numpyro.sample("theta", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(theta, 1), obs=y)
+    >>> posterior = gb.fit(model, [1, 2, 3], eta=0.5, progress_bar=False)
+    >>> f"{posterior.get_samples()['theta'].mean():.1f}"
+    '1.2'
+    """
+    check_rate(eta)
+    check_count("num_warmup", num_warmup, 0)
+    check_count("num_samples", num_samples, 1)
+    check_count("num_chains", num_chains, 1, 1024)
+    seed = seed_of(rng_key)
+    starting, choosing, sampling = np.random.default_rng(seed).spawn(3)
+    problem = prepare(
+        model,
+        model_args,
+        starting,
+        model_kwargs=model_kwargs,
+        data_sites=data_sites,
+        dependence=dependence,
+        counts=counts,
+        init_strategy=init_strategy,
+        num_starts=max(num_chains, 4),
+        progress_bar=progress_bar,
+        executor=executor,
+        target_accept_prob=target_accept_prob,
+        max_tree_depth=max_tree_depth,
+        dense_mass=dense_mass,
+    )
+    target = problem.target
+    _check_storage(target, num_chains * num_samples)
+    axes = axis_names(target, dims or {}, coords or {})
+    choice = eta._choose(problem, choosing) if isinstance(eta, Selector) else Choice(float(eta))  # type: ignore[arg-type]
+    tempering, notices = problem.at(choice.eta, choice.warp), list(choice.notices)
+    try:
+        draws = problem.sampler.sample(
+            tempering,
+            sampling,
+            num_samples=num_samples,
+            num_warmup=num_warmup,
+            num_chains=num_chains,
+            near=choice.near,
+            label="Sampling",
+        )
+    except Interrupted as stop:
+        if stop.made is None:
+            raise
+        draws = stop.made
+        notices.append(
+            f"Sampling was interrupted after {draws.z.shape[1]} of {num_samples} draws per chain. "
+            "Fit again for the rest."
+        )
+
+    values = target.constrain(draws.flat)
+    record = Record(
+        model=getattr(model, "__name__", type(model).__name__),
+        kind=target.kind,
+        rows=str(problem.design),
+        rate=repr(eta) if isinstance(eta, Selector) else "fixed",
+        eta=float(choice.eta),
+        seed=seed,
+        parameters=[latent.name for latent in target.latents],
+        samples={name: x.reshape(*draws.z.shape[:2], *x.shape[1:]) for name, x in values.items()},
+        statistics=draws.statistics,
+        selection=choice.evidence,
+        notices=notices,
+        dims=axes,
+        coords={name: np.array(labels) for name, labels in (coords or {}).items()},
+    )
+    return Fit(record, Handle(problem, tempering, draws, counts is not None))
+
+
+def _check_storage(target: Target, num_draws: int) -> None:
+    data = {site.name for site in target.sites}
+    sizes = {name: math.prod(axes.shape) for name, axes in target.axes.items() if name not in data}
+    if num_draws * sum(sizes.values()) > MAX_STORED_VALUES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ValueError(
+            f"{num_draws:,} draws of {sum(sizes.values()):,} values each are past the limit of "
+            f"{MAX_STORED_VALUES:,} stored values. Lower num_samples, or do not record site "
+            f"'{largest}', which has {sizes[largest]:,}."
+        )

@@ -1,0 +1,141 @@
+"""`loo` and `compare`: leave-one-out losses that are right at any eta."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from genbayes._results.fit import Fit
+from genbayes._results.leave_out import held_out_losses
+from genbayes._results.record import Handle
+from genbayes._sampling.keys import seed_of
+
+_FEWEST_DRAWS = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Loo:
+    """The result of `gb.loo`. Lower is better.
+
+    Attributes
+    ----------
+    loss
+        The total leave-one-out loss. For a likelihood it is minus the elpd.
+    se
+        Its standard error.
+    pointwise
+        The loss of each row, or of each cluster or item in order of first appearance. Under
+        `counts=` it is the loss of one copy, and a masked row has 0.
+    pareto_k
+        The Pareto k of each one's importance weights, or 0 where they are too even to need
+        smoothing.
+    refitted
+        Whether each one came from a refit.
+    """
+
+    loss: float
+    se: float
+    pointwise: np.ndarray
+    pareto_k: np.ndarray
+    refitted: np.ndarray
+    _rows: str
+
+    def __repr__(self) -> str:
+        return (
+            f"Leave-one-out loss {self.loss:.2f} (standard error {self.se:.2f}) on {self._rows}; "
+            f"{self.refitted.sum()} refitted"
+        )
+
+
+def _require_fit(fit: Any) -> Handle:
+    if not isinstance(fit, Fit):
+        raise TypeError(f"Expected the result of gb.fit, not a {type(fit).__name__}.")
+    return fit._handle
+
+
+@jax.enable_x64()
+def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
+    """The untempered loss of each row under the posterior of all the others.
+
+    For a likelihood that is minus the log predictive density, and for a loss or score the
+    posterior mean of the loss. It uses ArviZ's Pareto-smoothed importance weights, and refits up
+    to 300 rows where they fail or the row has a latent variable of its own. With `dependence`, it
+    leaves out a whole cluster, an item's pairs, or a row with its correlated neighbours.
+
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+    >>> def model(y):
+    ...     theta = numpyro.sample("theta", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(theta, 1), obs=y)
+    >>> round(gb.loo(gb.fit(model, [1, 2, 3], eta=0.5, progress_bar=False)).loss)
+    5
+    """
+    handle = _require_fit(fit)
+    problem, z = handle.problem, handle.draws.flat
+    if len(z) < _FEWEST_DRAWS:
+        raise ValueError(
+            f"loo needs at least {_FEWEST_DRAWS} draws, not {len(z)}. Raise num_samples."
+        )
+    problem.require_separate_rows("leave-one-out")
+    folds = problem.design.folds(lambda: problem.target.row_gradients(z.mean(0)))
+    found = held_out_losses(handle, folds, np.random.default_rng(seed_of(rng_key)))
+    se = problem.design.standard_error(found.losses)
+    return Loo(float(folds.repeats @ found.losses), se, *found, str(problem.design))
+
+
+def _what_is_scored(handle: Handle) -> dict[str, Any]:
+    """Everything that two fits must share for their losses to be on one scale."""
+    target, design = handle.problem.target, handle.problem.design
+    observed = target.once("observed", handle.draws.flat[0])
+
+    def digest(*arrays: Any) -> bytes:
+        return hashlib.sha256(b"".join(np.asarray(x, float).tobytes() for x in arrays)).digest()
+
+    sums, _ = design.contributions(np.cos(np.arange(target.num_rows))[:, None])
+    return {
+        "losses": sorted(site.label for site in target.sites),
+        "observations": sorted(digest(np.nan_to_num(values)) for values, _, _ in observed),
+        "weights": sorted(digest(w if np.ptp(w) else np.max(w)) for _, w, _ in observed),
+        "rows, masks, counts or dependence": (type(design), digest(design.counts, sums)),
+    }
+
+
+@jax.enable_x64()
+def compare(fits: Mapping[str, Fit], *, rng_key: Any = 0) -> pd.DataFrame:
+    """A table of leave-one-out losses, best first.
+
+    The columns are `loss` and its `se`; `difference` from the best and its `difference_se`; and
+    the number of rows `refitted`. The fits may differ in model, prior and eta, but must apply the
+    same loss, with the same weights, to the same observations in the same order.
+    """
+    if not isinstance(fits, Mapping) or len(fits) < 2:
+        raise ValueError("compare takes a dict of at least two fits: gb.compare({'a': a, 'b': b}).")
+    scored = {name: _what_is_scored(_require_fit(fit)) for name, fit in fits.items()}
+    first, *others = scored
+    for other in others:
+        for aspect in (key for key in scored[first] if scored[first][key] != scored[other][key]):
+            detail = f": {scored[first][aspect]} and {scored[other][aspect]}" * (aspect == "losses")
+            raise ValueError(
+                f"The losses of {first!r} and {other!r} are not comparable, because their {aspect} "
+                f"differ{detail}. Fit both with one loss to the same rows, or score the output of "
+                "fit.predict on held-out data with a common loss."
+            )
+    results = {name: loo(fit, rng_key=rng_key) for name, fit in fits.items()}
+    best = min(results.values(), key=lambda result: result.loss)
+    design = _require_fit(fits[first]).problem.design
+    table = {
+        name: {
+            "loss": result.loss,
+            "se": result.se,
+            "difference": result.loss - best.loss,
+            "difference_se": design.standard_error(result.pointwise - best.pointwise),
+            "refitted": int(result.refitted.sum()),
+        }
+        for name, result in results.items()
+    }
+    return pd.DataFrame.from_dict(table, orient="index").sort_values("loss")

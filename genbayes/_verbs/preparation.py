@@ -1,0 +1,67 @@
+"""The steps that every verb takes from a user's model to a checked `Problem`."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from genbayes._model.arguments import check_indexes
+from genbayes._model.checks import check_gradients, usable_starts
+from genbayes._model.dependence import Dependence, design_of
+from genbayes._model.inversion import strategy_points
+from genbayes._model.simulation import random_keys
+from genbayes._model.sites import Call
+from genbayes._model.target import build_target
+from genbayes._rates.problem import Problem, check_count
+from genbayes._sampling.nuts import Nuts
+from genbayes._sampling.sampler import Sampler
+from genbayes._sampling.workers import Workers
+
+_TRIES = 100
+
+
+def prepare(
+    model: Callable[..., Any],
+    model_args: tuple[Any, ...],
+    rng: np.random.Generator,
+    *,
+    model_kwargs: Mapping[str, Any] | None,
+    data_sites: Any,
+    dependence: Dependence | None,
+    counts: Any,
+    init_strategy: Callable[..., Any] | None,
+    will_sample: bool = True,
+    num_starts: int = 4,
+    progress_bar: bool = False,
+    executor: Executor | None = None,
+    target_accept_prob: float = 0.8,
+    max_tree_depth: int = 10,
+    dense_mass: bool | None = None,
+) -> Problem:
+    check_count("max_tree_depth", max_tree_depth, 1, 20)
+    if not 0 < target_accept_prob < 1:
+        raise ValueError(f"target_accept_prob must lie between 0 and 1, not {target_accept_prob}.")
+    if dense_mass not in (None, True, False):
+        raise ValueError(f"dense_mass must be None, True or False, not {dense_mass!r}.")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
+    check_indexes(model_args, model_kwargs, counts, getattr(dependence, "__dict__", None))
+
+    target = build_target(Call.of(model, model_args, model_kwargs, data_sites))
+    candidates = rng.uniform(-2, 2, (_TRIES, target.size))
+    nuts = Nuts(target, target_accept_prob, max_tree_depth)
+    sampler = Sampler(nuts, Workers(executor, progress_bar), candidates, dense_mass)
+    if will_sample and executor is None:
+        sampler.compile_ahead()
+    # Large covariates can overflow at all of these points, so the later ones close in on 0.
+    candidates *= np.minimum(1, np.geomspace(1e2, 1e-8, _TRIES))[:, None]
+    probes = candidates[::10]
+    if init_strategy is not None:
+        candidates = strategy_points(target, init_strategy, random_keys(rng, _TRIES))
+    starts = usable_starts(target, candidates, num_starts)
+    check_gradients(target, np.vstack([starts, probes]))
+    return Problem(
+        replace(sampler, starts=starts), design_of(target, dependence, counts, starts[0])
+    )

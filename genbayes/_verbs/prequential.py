@@ -1,0 +1,130 @@
+"""`prequential`: the loss of predicting each row from the rows before it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from genbayes._model.dependence import Dependence
+from genbayes._rates.problem import Selector, check_count, check_option
+from genbayes._rates.sandwich import Sandwich
+from genbayes._rates.sequential import Pass, checked_sequence
+from genbayes._sampling.keys import seed_of
+from genbayes._verbs.fit import check_rate
+from genbayes._verbs.preparation import prepare
+
+
+@dataclass(frozen=True, repr=False)
+class Prequential:
+    """The result of `gb.prequential`. Lower is better.
+
+    Attributes
+    ----------
+    pointwise
+        The loss of each row from `start` on, in order.
+    mcse
+        The Monte Carlo error of `total`.
+    start
+        How many rows were not scored. Compare only totals that start at the same row.
+    eta
+        The learning rate.
+    """
+
+    pointwise: np.ndarray
+    mcse: float
+    start: int
+    eta: float
+
+    @property
+    def total(self) -> float:
+        """The sum of `pointwise`."""
+        return float(self.pointwise.sum())
+
+    def __repr__(self) -> str:
+        return (
+            f"Prequential loss {self.total:.2f} (Monte Carlo error {self.mcse:.2f}) at eta = "
+            f"{self.eta:.4g}, over steps {self.start} to {self.start + len(self.pointwise) - 1}"
+        )
+
+
+@jax.enable_x64()
+def prequential(
+    model: Callable[..., Any],
+    *model_args: Any,
+    eta: float | Selector | None = None,
+    variant: str | None = None,
+    start: int | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    data_sites: Iterable[str] | None = None,
+    dependence: Dependence | None = None,
+    counts: Any = None,
+    rng_key: Any = 0,
+    num_samples: int = 1000,
+    progress_bar: bool = True,
+    init_strategy: Callable[..., Any] | None = None,
+) -> Prequential:
+    """The untempered loss of each row, predicted by the eta-posterior of the rows before it.
+
+    With a local rule in a `score_factor`, totals compare models that have no normaliser or have
+    improper priors. Arguments that are not listed are those of `gb.fit`.
+
+    Parameters
+    ----------
+    eta
+        A positive number, or a selector of one rate, which sees all the rows.
+    variant
+        "predictive", the default for a likelihood, is minus the log predictive density; at eta = 1
+        its total is minus the log marginal likelihood. "randomized", the default for a loss or
+        score, is the posterior mean of the loss. "in-model" is the loss at the posterior mean.
+    start
+        How many rows are not scored. It defaults to 0, or, for a score or an improper prior, whose
+        posterior needs some rows to be proper, to max(20, 2d) for d parameters.
+    num_samples
+        The fewest draws behind each prediction.
+
+    Examples
+    --------
+    >>> import genbayes as gb, numpyro, numpyro.distributions as dist
+    >>> def model(y):
+    ...     theta = numpyro.sample("theta", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(theta, 1), obs=y)
+    >>> round(gb.prequential(model, [1, 2, 3], eta=1, progress_bar=False).total)
+    6
+    """
+    check_rate(eta)
+    if isinstance(eta, Sandwich):
+        raise ValueError(
+            "Sandwich centres its adjustment on all the rows, so nothing would be predicted. Use "
+            "one rate: a number, gb.SafeBayes() or gb.InformationMatching()."
+        )
+    check_count("num_samples", num_samples, 64, 100_000)
+    rng = np.random.default_rng(seed_of(rng_key))
+    problem = prepare(
+        model,
+        model_args,
+        rng,
+        model_kwargs=model_kwargs,
+        data_sites=data_sites,
+        dependence=dependence,
+        counts=counts,
+        init_strategy=init_strategy,
+        progress_bar=progress_bar,
+    )
+    target = problem.target
+    variants = ("predictive",) * target.is_likelihood + ("randomized", "in-model")
+    variant = variants[0] if variant is None else variant
+    check_option("variant", variant, variants)
+    if start is None:
+        needs_rows = target.has_improper_prior or any(s.kind == "score" for s in target.sites)
+        start = max(20, 2 * target.size) if needs_rows else 0
+    check_count("start", start, int(target.has_improper_prior))
+
+    steps = problem.design.steps(None)
+    sequence = checked_sequence(problem, steps, variant, start, "prequential")
+    rate = eta._choose(problem, rng).eta if isinstance(eta, Selector) else float(eta)  # type: ignore[arg-type]
+    run = replace(sequence, min_draws=num_samples).run
+    passes = [Pass(rate, steps, rng.integers(2**63))]
+    (costs,) = problem.sampler.workers.map(run, passes, label="Prequential")
+    return Prequential(costs.pointwise, float(np.sqrt(costs.variance)), start, rate)
