@@ -39,6 +39,7 @@ def absolute(act, y):
             dist.Gamma(np.array([[0.2], [50]]), 1e-3),
             stats.gamma.ppf([1e-6, 0.5, 0.999], [[0.2], [50]], scale=1e3),
         ),
+        (losses.Absolute(), dist.Levy(1, 2), stats.levy.median(1, 2)),
         (losses.Logistic(), dist.Bernoulli(0.8), special.logit(0.8)),
         (losses.Logistic(), dist.Bernoulli(logits=800.0), 800),
         (losses.Hinge(), dist.Bernoulli(np.array([0.4, 0.7])), [-1, 1]),

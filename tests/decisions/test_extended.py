@@ -94,7 +94,7 @@ def test_counts_match_a_direct_sum():
     k = np.arange(60)
     exact = special.softmax(stats.poisson.logpmf(k, 6.5) - 0.1 * (k - 6.5) ** 2)
     q = ExtendedLikelihood(dist.Poisson(6.5), losses.Squared(), 0.1)
-    np.testing.assert_allclose(np.exp(q.log_prob(k.tolist())), exact, rtol=1e-10)
+    np.testing.assert_allclose(np.exp(q.log_prob([-1, 1.5, *k])), [0, 0, *exact], rtol=1e-10)
     draws = jax.jit(q.sample, static_argnums=1)(jax.random.key(0), (20_000,))
     shares, exact = np.bincount(draws)[2:11] / 20_000, exact[2:11]
     assert_within_mcse(shares, exact, np.sqrt(exact * (1 - exact) / 20_000))
@@ -141,7 +141,7 @@ class TestInModels:
     def test_plate_and_mask(self):
         def model():
             with numpyro.plate("rows", 3, dim=-2), numpyro.handlers.mask(mask=self.y > 0):
-                self.site(1.0, self.y)
+                self.site(1.0, np.where(self.y > 0, self.y, np.nan))
 
         exact = stats.norm.logpdf(self.y[self.y > 0], 1, 0.5).sum()
         assert self.total(model) == pytest.approx(exact, rel=1e-5)

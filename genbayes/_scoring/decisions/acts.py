@@ -37,7 +37,7 @@ _OF_RESIDUAL = (losses.Squared, losses.Absolute, losses.Pinball, losses.Expectil
 
 NO_ACT = (
     "The expected loss may be infinite, or may have no minimum. Or it could not be computed: the "
-    "loss may jump away from the act, or counts may spread over more than about 1,000 values."
+    "loss may jump or kink away from the act, or counts may spread over more than 1,000 values."
 )
 
 
@@ -77,7 +77,7 @@ def bayes_act(loss: LossFunction, q: Any) -> Array:
     require_loss(loss)
     if isinstance(q, Unnormalized):
         raise TypeError("bayes_act needs a NumPyro distribution or draws. Pass draws from q.")
-    failure = f"No Bayes act was found for {loss!r}. {NO_ACT}"
+    failure = f"No Bayes act was found for {loss_name(loss)}. {NO_ACT}"
     if isinstance(q, dist.Distribution):
         while isinstance(q, dist.Independent):
             q = q.base_dist
@@ -92,6 +92,11 @@ def require_loss(loss: Any) -> None:
             f"loss must be a function loss(act, outcome), such as losses.Absolute() with its "
             f"parentheses, but is {loss!r}. Under a proper scoring rule, the best act is q itself."
         )
+
+
+def loss_name(loss: LossFunction) -> str:
+    """What the user calls this loss."""
+    return getattr(loss, "__name__", None) or repr(loss)
 
 
 def best_act(loss: LossFunction, q: dist.Distribution) -> Array:
@@ -156,7 +161,7 @@ def _act_on_draws(loss: LossFunction, draws: Array) -> Array:
         act = _sample_quantile(draws, _level(loss, shape))
     else:
         act = _act_on_outcomes(loss, draws, shape)
-    return nan_unless(None if inside is None else inside.all(0), act)
+    return act if inside is None else nan_unless(inside.all(0), act)
 
 
 def _sample_quantile(draws: Array, level: Array) -> Array:

@@ -18,6 +18,7 @@ from genbayes._scoring.decisions.acts import (
     act_shape,
     bayes_act,
     best_act,
+    loss_name,
     require_loss,
     without_location,
 )
@@ -26,6 +27,7 @@ from genbayes._scoring.decisions.precision import precisely
 from genbayes._scoring.decisions.tables import Tabulated
 from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.quadrature import Quadrature
+from genbayes._scoring.supports import contains
 
 
 class ExtendedLikelihood(Tabulated):
@@ -118,11 +120,11 @@ class ExtendedLikelihood(Tabulated):
 
     def _log_prob(self, value: Array) -> Array:
         act, log_z = self._act_and_log_z()
-        base = Normalized(self.base).log_density(value)
-        # Outside the support the loss may be undefined, so it is read at a point inside.
-        possible = base != -jnp.inf
-        cost = self.loss(act, jnp.where(possible, value, self.support.feasible_like(base)))
-        return base - self.weight * cost - log_z
+        # Outside the support the base and the loss may be undefined, so they are read inside it.
+        possible = contains(self.support, value) | jnp.isnan(value)
+        value = jnp.where(possible, value, self.support.feasible_like(value))
+        tilted = Normalized(self.base).log_density(value) - self.weight * self.loss(act, value)
+        return jnp.where(possible, tilted - log_z, -jnp.inf)
 
     def _act_and_log_z(self) -> tuple[Array, Array]:
         location, centred = without_location(self.loss, self.base)
@@ -138,8 +140,8 @@ class ExtendedLikelihood(Tabulated):
 
     def _evaluate(self, method: Callable[..., Array], *args: Array) -> Array:
         failure = (
-            f"The extended likelihood could not be normalised for {self.loss!r}. {NO_ACT} Or, if "
-            f"the loss is unbounded below, Z may be infinite at this weight."
+            f"The extended likelihood could not be normalised for {loss_name(self.loss)}. {NO_ACT} "
+            f"Or, if the loss is unbounded below, Z may be infinite at this weight."
         )
         return precisely(method, self, *args, failure=failure)
 

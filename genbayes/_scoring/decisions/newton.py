@@ -66,7 +66,7 @@ def _advance(
         lower = terms(point + step * 0.5**halvings).sum() < values.sum()
         return ~close & ~lower & (halvings < _MAX_HALVINGS)
 
-    halvings = lax.while_loop(rejected, lambda halvings: halvings + 1, 0)
+    halvings = lax.while_loop(rejected, lambda halvings: halvings + 1, jnp.array(0))
     stalled = halvings == _MAX_HALVINGS
     return _Search(
         point=jnp.where(stalled, point, point + step * 0.5**halvings),

@@ -1,5 +1,6 @@
 """Double precision and real errors where the input is known; plain JAX where it is traced."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from genbayes._scoring.arrays import Array, is_traced
 
@@ -36,7 +38,7 @@ def precisely(function: Callable[..., Array], *args: Any, failure: str) -> Array
 def _in_float64(function: Callable[..., Array], args: Any) -> Array | None:
     """The result, or None if a tracer of `grad` or `vmap` hides in the function's closure."""
     with jax.enable_x64():
-        traced = jax.make_jaxpr(lambda: function(*jax.tree.map(_widened, args)))()
+        traced = jax.make_jaxpr(lambda: function(*_widened(args)))()
         if is_traced(traced.consts):
             return None
         run = partial(jax.core.eval_jaxpr, traced.jaxpr)
@@ -44,6 +46,16 @@ def _in_float64(function: Callable[..., Array], args: Any) -> Array | None:
         return np.asarray((jax.jit(run) if is_long else run)(traced.consts)[0])
 
 
-def _widened(leaf: Any) -> Any:
-    # A copy, because JAX remembers the precision at which it has already traced a NumPy array.
-    return np.array(leaf, dtype=float) if np.asarray(leaf).dtype.kind == "f" else leaf
+def _widened(value: Any) -> Any:
+    """A copy in float64, because JAX remembers the precision at which it has traced an array."""
+    if isinstance(value, dist.Distribution):
+        # Not as a pytree, which loses any attribute that the class has not declared.
+        widened = copy.copy(value)
+        vars(widened).update({name: _widened(part) for name, part in vars(value).items()})
+        return widened
+    if isinstance(value, np.ndarray | np.floating | jax.Array):
+        is_known_float = value.dtype.kind == "f" and not is_traced(value)
+        return np.array(value, dtype=float) if is_known_float else value
+    if jax.tree_util.all_leaves([value]):
+        return value
+    return jax.tree.map(_widened, value, is_leaf=lambda part: part is not value)

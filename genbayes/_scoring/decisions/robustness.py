@@ -1,6 +1,6 @@
 """The worst expected loss over a Kullback–Leibler ball round the draws."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 from typing import Any
@@ -18,14 +18,21 @@ class WorstCase:
 
     Arrays have the axis of `radius`, if it has one, and then the axis of acts, if there is one.
 
-    Attributes:
-        expected_loss: The largest expected loss within the ball.
-        multiplier: The λ of the weights exp(λ · loss). It is infinite once the ball reaches
-            the distribution that puts all its weight on the largest loss.
-        weights: The least favourable weights. They have a first axis of draws, and sum to 1 on it.
-        ess: The effective number of draws behind `expected_loss`, 1 / Σ weights².
-        radius: The radii, as given.
-        acts: The labels of the acts, or None if the losses had no axis of acts.
+    Attributes
+    ----------
+    expected_loss
+        The largest expected loss within the ball.
+    multiplier
+        The λ of the weights exp(λ · loss). It is infinite once the ball reaches the distribution
+        that puts all its weight on the largest loss.
+    weights
+        The least favourable weights. They have a first axis of draws, and sum to 1 on it.
+    ess
+        The effective number of draws behind `expected_loss`, 1 / Σ weights².
+    radius
+        The radii, as given.
+    acts
+        The labels of the acts, or None if the losses had no axis of acts.
     """
 
     expected_loss: NDArray[np.float64]
@@ -77,30 +84,34 @@ def worst_case(
     The loss should be one on parameters or on future data: about the data already seen there is
     no uncertainty to guard against.
 
-    Args:
-        losses: The loss under each draw, with draws on the first axis. Several acts go on a second
-            axis, in a dict, or in the columns of a data frame.
-        radius: The Kullback–Leibler radius in nats, or a sequence of radii.
-        min_ess: The fewest effective draws that an answer may rest on, capped at half of the draws.
-            Pass 1 if the draws are the whole distribution and not a sample from it.
+    Parameters
+    ----------
+    losses
+        The loss under each draw, with draws on the first axis. Several acts go on a second axis,
+        in a dict, or in the columns of a data frame.
+    radius
+        The Kullback–Leibler radius in nats, or a sequence of radii.
+    min_ess
+        The fewest effective draws that an answer may rest on, capped at half of the draws. A radius
+        that leaves fewer is refused, with the largest that does not. Pass 1 if the draws are the
+        whole distribution and not a sample from it.
 
-    Raises:
-        ValueError: If a radius needs more draws. The message gives the largest that these support.
+    References
+    ----------
+    Grünwald (2016), Contextuality of misspecification and data-dependent losses, Statistical
+    Science 31, equations 1 and 2.
 
-    References:
-        Grünwald (2016), Contextuality of misspecification and data-dependent losses,
-        Statistical Science 31, equations 1 and 2.
-
-    Examples:
-        >>> import genbayes as gb
-        >>> import numpy as np
-        >>> damage = np.repeat([0.0, 10.0], [900, 100])
-        >>> gb.worst_case({"risk it": damage, "insure": 2.0}, radius=[0, 0.01, 0.1])
-        Worst expected loss in a KL ball round 1000 draws
-         radius  risk it  insure best act  ess
-              0        1       2  risk it 1000
-           0.01    1.449       2  risk it  978
-            0.1    2.569       2   insure  785
+    Examples
+    --------
+    >>> import genbayes as gb
+    >>> import numpy as np
+    >>> damage = np.repeat([0.0, 10.0], [900, 100])
+    >>> gb.worst_case({"risk it": damage, "insure": 2.0}, radius=[0, 0.01, 0.1])
+    Worst expected loss in a KL ball round 1000 draws
+     radius  risk it  insure best act  ess
+          0        1       2  risk it 1000
+       0.01     1.45       2  risk it  978
+        0.1    2.569       2   insure  785
     """
     table, acts = _loss_table(losses)
     radii = _checked_radii(radius)
@@ -145,7 +156,7 @@ class _Tilt:
         strength = self._solve(lambda weights: -_ess(weights), -min_ess)
         return np.inf if strength == np.inf else _divergence(self.weights(strength))
 
-    def _solve(self, increasing: Any, target: float) -> float:
+    def _solve(self, increasing: Callable[[Any], float], target: float) -> float:
         """The strength at which a function of the weights reaches `target`; infinite if never."""
 
         def excess(log_strength: float) -> float:
