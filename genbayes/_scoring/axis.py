@@ -21,8 +21,9 @@ class Axis:
     A density with a pole or a zero at a boundary has a plain exponential tail in t.
     """
 
-    lower: Array | None
-    upper: Array | None
+    # None where that side is open.
+    lower: Array
+    upper: Array
 
     @classmethod
     def of(cls, support: Constraint) -> "Axis":

@@ -45,9 +45,9 @@ def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
     `split` is a point at which the integrand has a kink; it broadcasts with the batch shape of
     `q`. `detail` is a second density that shapes the integrand, and whose modes get nodes too.
 
-    The log weights are NaN wherever they miss more than about a millionth of the mass (a
-    thousandth in single precision): counts spread over more than `WINDOW` values, point masses
-    inside a continuous distribution, or several narrow modes outside a mixture.
+    The log weights are NaN wherever they miss more than 1e-6 of the mass (1e-5 for a sum, and
+    1e-3 in single precision): counts spread over more than `WINDOW` values, point masses inside
+    a continuous distribution, or several narrow modes outside a mixture.
     """
     density = as_density(q)
     if density.support.event_dim or not (density.support.is_discrete or is_box(density.support)):
@@ -69,7 +69,9 @@ def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
         log_total = logsumexp(log_weights, axis=0)
         # With no normaliser to check against, a second rule of longer reach has to agree.
         log_expected = 0.0 if density.is_normalized else logsumexp(rule(1.7).log_weights, axis=0)
-        complete = jnp.abs(log_total - log_expected) < _tolerance()
+        # JAX's betaln is good to about 1e-6, and so is a negative binomial's total.
+        tolerance = max(_tolerance(), 1e-5) if density.support.is_discrete else _tolerance()
+        complete = jnp.abs(log_total - log_expected) < tolerance
         return Quadrature(nodes, nan_unless(complete, log_weights - log_total))
 
 

@@ -131,6 +131,14 @@ def is_simplex(support: Constraint) -> bool:
     return support.event_dim == 1 and is_kind(element(support), constraints.simplex)
 
 
+def is_same_space(first: Constraint, second: Constraint, compare_bounds: bool) -> bool:
+    """Whether two supports hold the same kind of value and, if asked and known, the same range."""
+    if (first.is_discrete, first.event_dim) != (second.is_discrete, second.event_dim):
+        return False
+    limits = list(zip(bounds(first), bounds(second), strict=True))
+    return not compare_bounds or is_traced(limits) or all(np.allclose(*pair) for pair in limits)
+
+
 def contains(support: Constraint, x: Array) -> Array:
     """Whether each observation is finite and lies in the support."""
     entry = element(support)

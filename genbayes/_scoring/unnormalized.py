@@ -157,10 +157,6 @@ class Unnormalized:
             f"rules.Pseudolikelihood() or rules.Count()."
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse as `log_prob` does: this is how `numpyro.sample` draws from a distribution."""
-        self.log_prob(None)
-
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         """Draws of shape `sample_shape + batch_shape + event_shape`, if `can_sample`."""
         raise TypeError(

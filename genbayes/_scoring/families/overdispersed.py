@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
 from genbayes._scoring.arrays import (
     Array,
@@ -57,7 +56,7 @@ class Overdispersed(Unnormalized):
         if isinstance(self.base, Overdispersed):
             inner, outer = aligned(self.base.dispersion, self.dispersion)
             self.base, self.dispersion = self.base.base, inner * outer
-        if type(normal := unexpanded(self.base)) is dist.MultivariateNormal:
+        if (normal := unexpanded(self.base)) is not None and self.base.is_gaussian:
             loc = jnp.broadcast_to(normal.loc, self.base.batch_shape + normal.event_shape)
             self.base = GaussianGraphical(loc, normal.precision_matrix)
         self._set_support(self.base.support, self.base.event_shape)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import logit
 
 from genbayes._scoring.arrays import Array
 from genbayes._scoring.families.graphs import Graph
@@ -11,41 +12,29 @@ SWEEPS_PER_ROUND = 4
 
 def mix(key: jax.Array, spins: Array, coupling: Array, field: Array, graph: Graph) -> jax.Array:
     """One round: Gibbs sweeps for the local structure, then a cluster move for the global one."""
-    *sweep_keys, cluster_key = jax.random.split(key, SWEEPS_PER_ROUND + 1)
+    # Each call for random numbers is slow to compile, so one serves the whole round.
+    on_nodes = (SWEEPS_PER_ROUND + 1) * graph.size
+    u = jax.random.uniform(key, (on_nodes + len(graph.edges),), jnp.float32, minval=1e-8)
+    # A local field h exceeds this noise with probability eʰ/(eʰ + e⁻ʰ).
+    noise = logit(u[:on_nodes]).reshape(-1, graph.size) / 2
     spins, _ = jax.lax.scan(
-        lambda spins, key: (_sweep(key, spins, coupling, field, graph), None),
-        spins,
-        jnp.stack(sweep_keys),
+        lambda spins, noise: (_sweep(spins, coupling, noise - field, graph), None), spins, noise[1:]
     )
-    return _flip_clusters(cluster_key, spins, coupling, field, graph)
+    # The Swendsen–Wang move, which crosses between the phases that trap single-spin moves.
+    first, second = graph.ends(spins)
+    cluster = _components(-jnp.log(u[on_nodes:]) < 2 * coupling * first * second, graph)
+    keep = jnp.zeros_like(spins).at[cluster].add(field * spins) > noise[0]
+    return jnp.where(keep[cluster], spins, -spins)
 
 
-def _sweep(key: jax.Array, spins: Array, coupling: Array, field: Array, graph: Graph) -> Array:
+def _sweep(spins: Array, coupling: Array, threshold: Array, graph: Graph) -> Array:
     """Redraw every spin. Nodes of one colour are independent given the rest, so go together."""
-    threshold = _noise(key, spins.shape) - field
 
     def redraw(colour: Array, spins: Array) -> Array:
         up = graph.neighbour_sums(spins, coupling) > threshold
         return jnp.where(colour == graph.colours, jnp.where(up, 1.0, -1.0), spins)
 
     return jax.lax.fori_loop(0, int(graph.colours.max()) + 1, redraw, spins)
-
-
-def _flip_clusters(
-    key: jax.Array, spins: Array, coupling: Array, field: Array, graph: Graph
-) -> Array:
-    """The Swendsen–Wang move, which crosses between the phases that trap single-spin moves."""
-    bond_key, flip_key = jax.random.split(key)
-    first, second = graph.ends(spins)
-    cutoff = jax.random.exponential(bond_key, first.shape, jnp.float32)
-    cluster = _components(cutoff < 2 * coupling * first * second, graph)
-    keep = jnp.zeros_like(spins).at[cluster].add(field * spins) > _noise(flip_key, spins.shape)
-    return jnp.where(keep[cluster], spins, -spins)
-
-
-def _noise(key: jax.Array, shape: tuple[int, ...]) -> Array:
-    """Noise that h exceeds with probability eʰ/(eʰ + e⁻ʰ). Single precision halves its cost."""
-    return jax.random.logistic(key, shape, jnp.float32) / 2
 
 
 def _components(bonded: Array, graph: Graph) -> Array:

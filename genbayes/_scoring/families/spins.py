@@ -69,7 +69,7 @@ class Ising(MarkovField):
         return (values - x[None]) * (pull + with_rank(self.external_field, x.ndim))[None]
 
     def patterns(self, x: Array) -> Patterns | None:
-        """With two scalar parameters, a node's score depends on its spin and its neighbours' sum."""
+        """With scalar parameters, a node's score depends on its spin and its neighbours' sum."""
         reach = int(self.graph.degrees.max())
         size = 2 * (2 * reach + 1)
         if self.coupling.shape != (1,) or self.external_field.shape != (1,) or size > x.shape[-1]:
@@ -83,11 +83,11 @@ class Ising(MarkovField):
 
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
         coupling, field = (power * parameter for parameter in parameters)
-        start_key, chain_key = jax.random.split(key)
+        keys = jax.random.split(key, self.rounds + 1)
         spins, _ = jax.lax.scan(
             lambda spins, key: (mix(key, spins, coupling, field, self.graph), None),
-            jax.random.rademacher(start_key, (self.graph.size,), float),
-            jax.random.split(chain_key, self.rounds),
+            jax.random.rademacher(keys[0], (self.graph.size,), float),
+            keys[1:],
         )
         return spins.astype(int)
 
@@ -184,6 +184,5 @@ class Potts(MarkovField):
             spins = mix(mix_key, spins, within_pair, (plus - minus) / 2, self.graph)
             return jnp.where(spins > 0, choices[:, 1], choices[:, 0]), None
 
-        start_key, chain_key = jax.random.split(key)
-        keys = jax.random.split(chain_key, self.rounds * (self.num_states - 1))
-        return jax.lax.scan(step, jax.random.categorical(start_key, field), keys)[0]
+        keys = jax.random.split(key, self.rounds * (self.num_states - 1) + 1)
+        return jax.lax.scan(step, jax.random.categorical(keys[0], field), keys[1:])[0]

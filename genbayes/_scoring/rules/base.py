@@ -14,6 +14,7 @@ from genbayes._scoring.supports import (
     is_box,
     is_counts,
     is_grid,
+    is_same_space,
     is_simplex,
     is_sphere,
     nan_outside,
@@ -87,9 +88,9 @@ class Rule(ABC):
         truth, quote = as_density(p), as_density(q)
         self.check(truth)
         self.check(quote)
-        if truth.support.is_discrete != quote.support.is_discrete or (
-            truth.support.event_dim != quote.support.event_dim
-        ):
+        # A local rule takes its form from the boundary, so there the two must agree as well.
+        compare_bounds = any(rule.is_local for _, rule in self._parts())
+        if not is_same_space(truth.support, quote.support, compare_bounds):
             raise ValueError(
                 f"A divergence compares two distributions on one space, but the support of p is "
                 f"{truth.support!r} and that of q is {quote.support!r}."

@@ -203,7 +203,7 @@ class FromLocalEntropy(Rule):
 
             return (-1) ** j * _derivatives(partial, values, j)[-1]
 
-        return sum(map(term, range(self.order + 1))).reshape(q.coordinates(x).shape)
+        return jnp.reshape(sum(map(term, range(self.order + 1))), q.coordinates(x).shape)
 
 
 def _derivatives(function: Callable[[Array], Array], x: Array, order: int) -> list[Any]:
