@@ -25,6 +25,7 @@ from genbayes.families import (
     lattice,
 )
 from tests.assertions import assert_within_mcse
+from tests.scoring.compiling import compiled, quick_jit
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -32,10 +33,6 @@ RNG = np.random.default_rng(0)
 KITE = np.array([(0, 1), (2, 1), (0, 2), (2, 3)])
 STAR = np.array([(0, leaf) for leaf in range(1, 8)])
 WEALTH, CLANS = np.array([0.1, 0.5, -0.3, 0.0, 0.2]), np.array(list("aabab"))
-
-
-def compiled(function):
-    return jax.tree.map(np.asarray, jax.jit(function)())
 
 
 def assert_mean(values, exact):
@@ -106,7 +103,7 @@ def test_density_and_conditionals_agree_with_enumeration(enumerated):
     exact = np.stack([-special.log_softmax(table, axis=j).ravel() for j in range(size)], -1)
     rule = rules.Pseudolikelihood()
 
-    density, replicates, one, traced = jax.jit(
+    density, replicates, one, traced = quick_jit(
         lambda traced: (q.log_density(x), rule(q, x), rule(q, x[11]), rule(q, traced))
     )(x)
     np.testing.assert_allclose(density, log_q, atol=1e-12)
@@ -116,7 +113,7 @@ def test_density_and_conditionals_agree_with_enumeration(enumerated):
 
 def test_simulator_agrees_with_enumeration(enumerated):
     q, x, log_q = enumerated
-    draws = compiled(lambda: q.sample(KEY, (3000,)))
+    draws = compiled(lambda: q.sample(KEY, (3000,)), jax.jit)
     assert draws.shape == (3000, *x.shape[1:])
     assert q.support(draws).all()
     index = {state.tobytes(): i for i, state in enumerate(x)}
@@ -133,7 +130,7 @@ def test_ising_mixes_on_a_large_lattice():
         (1 + 2 / np.pi * (2 * np.tanh(t) ** 2 - 1) * special.ellipk(modulus**2)) / np.tanh(t) / 2
     )
     edges = lattice(32, 32, periodic=True)
-    draws = compiled(lambda: Ising(0.35, 0.0, edges).sample(KEY, (100,)))
+    draws = compiled(lambda: Ising(0.35, 0.0, edges).sample(KEY, (100,)), jax.jit)
     assert_mean((draws[:, edges[:, 0]] * draws[:, edges[:, 1]]).mean(1), exact)
 
 
@@ -264,7 +261,7 @@ def test_overdispersion_estimate_is_equation_16():
     def total(phi):
         return rules.Hyvarinen()(Overdispersed(dist.StudentT(5.0), phi), y).sum()
 
-    slopes = jax.jit(jax.vmap(jax.grad(total)))(estimate * np.array([0.99, 1, 1.01]))
+    slopes = quick_jit(jax.vmap(jax.grad(total)))(estimate * np.array([0.99, 1, 1.01]))
     assert slopes[0] < 0 < slopes[2]
     assert slopes[1] == pytest.approx(0, abs=1e-12)
 
@@ -295,8 +292,8 @@ def test_single_precision():
         ]
         return jnp.stack([rule(q, obs) for rule, q, obs in pairs])
 
-    double = jax.jit(jax.jacrev(results))(0.3)
+    double = quick_jit(jax.jacrev(results))(0.3)
     with jax.enable_x64(False):
-        single = jax.jit(jax.jacrev(results))(0.3)
+        single = quick_jit(jax.jacrev(results))(0.3)
     assert single.dtype == np.float32
     np.testing.assert_allclose(single, double, rtol=1e-3, atol=1e-6)

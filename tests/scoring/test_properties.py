@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 
 from genbayes import rules
 from genbayes._scoring.unnormalized import Unnormalized
+from tests.scoring.compiling import quick_jit
 
 TRUTH = np.array([0.6, 1.3])
 
@@ -153,7 +154,9 @@ def check_inference(score, log_density, volumes):
         values = jnp.stack([score(*theta), log_density(*theta)])
         return values, values
 
-    slopes, values = map(np.asarray, jax.jit(jax.vmap(jax.jacfwd(both, has_aux=True)))(parameters))
+    slopes, values = map(
+        np.asarray, quick_jit(jax.vmap(jax.jacfwd(both, has_aux=True)))(parameters)
+    )
     scores, gradients = values[:, 0], slopes[:, 0, :, :2]
     p = volumes * np.exp(values[0, 1])
     p /= p.sum()

@@ -13,14 +13,11 @@ from genbayes import families, rules
 from genbayes._scoring.exponential_family import ExponentialFamily
 from genbayes._scoring.unnormalized import Unnormalized
 from tests.assertions import assert_within_mcse
+from tests.scoring.compiling import compiled, quick_jit
 
 REALS = np.array([0.1, 0.45, 0.9])
 COUNTS = np.array([0, 2, 5])
 BITS = np.array([[0, 1, 1], [1, 0, 1], [0, 0, 0]])
-
-
-def compiled(function):
-    return jax.tree.map(np.asarray, jax.jit(function)())
 
 
 def mixture(weights, loc, scale):
@@ -56,19 +53,19 @@ def thrice(row):
 def test_crps_and_log_agree_with_scoringrules(q, name, arguments, x):
     crps, log = compiled(lambda: (rules.CRPS()(q(), x), rules.Log()(q(), x)))
     for value, prefix in [(crps, "crps"), (log, "logs")]:
-        exact = getattr(scoringrules, f"{prefix}_{name}")(x, *arguments, backend="numpy")
+        exact = getattr(scoringrules, f"{prefix}_{name}")(x, *arguments)
         np.testing.assert_allclose(value, exact, rtol=1e-7)
 
 
 def test_brier_agrees_with_scoringrules():
     x = np.array([0, 1, 1])
-    exact = scoringrules.brier_score(x, REALS, backend="numpy")
+    exact = scoringrules.brier_score(x, REALS)
     np.testing.assert_allclose(compiled(lambda: rules.Brier()(dist.Bernoulli(REALS), x)), exact)
 
 
 def test_crps_by_quadrature_has_the_right_curvature():
     # The second derivative in the location is twice the density at the observation.
-    curvature = jax.jit(jax.hessian(lambda loc: rules.CRPS()(dist.StudentT(4.0, loc), 0.7)))(0.2)
+    curvature = quick_jit(jax.hessian(lambda loc: rules.CRPS()(dist.StudentT(4.0, loc), 0.7)))(0.2)
     assert curvature == pytest.approx(2 * stats.t(4).pdf(0.5), rel=1e-7)
 
 
@@ -188,7 +185,7 @@ def test_default_weights_at_a_boundary():
 
 
 def test_count_has_the_gradient_of_the_poisson_likelihood_even_at_zero():
-    slopes = jax.jit(jax.jacrev(lambda rate: rules.Count()(dist.Poisson(rate), COUNTS)))(2.5)
+    slopes = quick_jit(jax.jacrev(lambda rate: rules.Count()(dist.Poisson(rate), COUNTS)))(2.5)
     np.testing.assert_allclose(slopes, 1 - COUNTS / 2.5)
 
 
@@ -196,7 +193,7 @@ def test_pseudolikelihood_is_smooth_at_even_odds():
     def score(field):
         return rules.Pseudolikelihood()(families.Ising(0.0, field, []), [1]).sum()
 
-    assert jax.jit(lambda h: (jax.grad(score)(h), jax.hessian(score)(h)))(0.0) == (-1, 1)
+    assert quick_jit(lambda h: (jax.grad(score)(h), jax.hessian(score)(h)))(0.0) == (-1, 1)
 
 
 def test_entropy_and_divergence_in_one_dimension():
