@@ -1,6 +1,6 @@
 """Bayesian inference when the likelihood is wrong, missing or has no normaliser."""
 
-from genbayes import losses, rules
+from genbayes import families, losses, plots, rules
 from genbayes._model.dependence import Clusters, Pairs, Serial
 from genbayes._model.factors import loss_factor, score_factor
 from genbayes._model.tempering import tempered
@@ -11,9 +11,11 @@ from genbayes._rates.safe_bayes import SafeBayes
 from genbayes._rates.sandwich import Sandwich
 from genbayes._results.fit import Fit
 from genbayes._scoring.decisions import ExtendedLikelihood, bayes_act, sequential_quote, worst_case
+from genbayes._scoring.exponential_family import ExponentialFamily
 from genbayes._scoring.unnormalized import Unnormalized
 from genbayes._verbs.estimate import estimate
 from genbayes._verbs.fit import fit
+from genbayes._verbs.load import load
 from genbayes._verbs.loo import compare, loo
 from genbayes._verbs.prequential import prequential
 
@@ -25,9 +27,11 @@ __all__ = [  # noqa: RUF022
     "score_factor",
     "tempered",
     "Unnormalized",
+    "ExponentialFamily",
     "ExtendedLikelihood",
     "losses",
     "rules",
+    "families",
     # Verbs
     "fit",
     "estimate",
@@ -37,6 +41,7 @@ __all__ = [  # noqa: RUF022
     "sequential_quote",
     "bayes_act",
     "worst_case",
+    "load",
     # Choosing eta
     "SafeBayes",
     "Sandwich",
@@ -49,4 +54,5 @@ __all__ = [  # noqa: RUF022
     "Pairs",
     # Results
     "Fit",
+    "plots",
 ]

@@ -12,6 +12,9 @@ def assert_within_mcse(value, exact, mcse):
 
 def assert_moments(draws, mean, sd):
     """Draws, shaped (chain, draw, ...), have this mean and sd within Monte Carlo error."""
-    for method, value, exact in [("mean", draws.mean((0, 1)), mean), ("sd", draws.std((0, 1)), sd)]:
-        mcse = array_stats.mcse(draws, chain_axis=0, draw_axis=1, method=method)
-        assert_within_mcse(value, exact, mcse)
+    # The variance is checked as a mean of squares. ArviZ 0.8's own error for an sd borrows the
+    # effective size of the mean, and is 30% too small for NUTS's antithetic draws.
+    squares = (draws - draws.mean((0, 1))) ** 2
+    for values, exact in [(draws, mean), (squares, np.square(sd))]:
+        mcse = array_stats.mcse(values, chain_axis=0, draw_axis=1)
+        assert_within_mcse(values.mean((0, 1)), exact, mcse)

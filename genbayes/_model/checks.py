@@ -8,9 +8,9 @@ import numpy as np
 
 from genbayes._model import latents
 from genbayes._model.observations import first_rows, refuse_observations
-from genbayes._model.program import trace
 from genbayes._model.sites import Observed, is_data
 from genbayes._model.target import Target, prior_terms
+from genbayes._model.tracing import trace
 
 
 def usable_starts(target: Target, candidates: np.ndarray, count: int) -> np.ndarray:

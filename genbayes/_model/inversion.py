@@ -10,9 +10,9 @@ import numpy as np
 
 from genbayes._model import latents
 from genbayes._model.latents import Visit
-from genbayes._model.program import trace
 from genbayes._model.target import Target
 from genbayes._model.tempering import Site
+from genbayes._model.tracing import trace
 
 
 def _flat(target: Target, choose: Callable[[Visit, Site], Any], key: Any = None) -> dict[str, Any]:

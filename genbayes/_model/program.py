@@ -1,6 +1,5 @@
 """A traced function whose arrays are arguments, so that new data reuses the compiled code."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -11,8 +10,6 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
-# NumPyro's handler stack is shared by all threads, so only one may run a model at a time.
-_MODEL_LOCK = threading.RLock()
 _PROGRAMS_KEPT = 16
 _BATCH_ELEMENTS = 2**21
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
@@ -81,6 +78,8 @@ class Program:
     Programs that compute the same thing are equal, and hold no data.
     """
 
+    is_truly_narrow = False
+
     def __init__(self, jaxpr: Jaxpr, num_fixed: int, outputs: Any, hot: Sequence[str]) -> None:
         self._jaxpr, self._num_fixed, self._hot = jaxpr, num_fixed, hot
         self._outputs = jax.tree.structure(outputs)
@@ -139,7 +138,8 @@ def _call_batch(program: Program, name: str, data: list[Any], inputs: Any) -> An
 
 
 @lru_cache(maxsize=_PROGRAMS_KEPT)
-def _first_equal(program: Program) -> Program:
+def first_equal(program: Program) -> Program:
+    """The earliest of the recent programs that equal this one, with its compiled code."""
     return program
 
 
@@ -172,32 +172,3 @@ class Traced:
     def map(self, name: str, *inputs: Any) -> Any:
         """One entry of the function's result, for each of the inputs."""
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self.stream(name, *inputs))
-
-
-def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
-    """Trace a function that runs a model. Nothing is computed, and so nothing is compiled."""
-    try:
-        with _MODEL_LOCK:
-            # JAX caches traces by function, and the model's globals may have changed since.
-            return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*inputs)
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise TypeError(
-            "The model passes a parameter, or the result of a jax.numpy function, to NumPy or to "
-            "a Python `if`. Use jax.numpy and jnp.where on parameters, and NumPy on data. The "
-            "error above shows the line."
-        ) from error
-
-
-def trace(
-    function: Callable[..., dict[str, Any]],
-    replaceable: Any,
-    *inputs: Any,
-    hot: Sequence[str] = (),
-) -> Traced:
-    """Trace `function(replaceable, *inputs)`, where `replaceable` is data that may be swapped."""
-    closed, outputs = run_abstractly(function, replaceable, *inputs)
-    jaxpr = closed.jaxpr
-    jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
-    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    num_fixed = len(constants) + len(jax.tree.leaves(replaceable))
-    return Traced(_first_equal(Program(jaxpr, num_fixed, outputs, hot)), constants, replaceable)

@@ -10,10 +10,10 @@ from numpyro.distributions import Unit
 
 from genbayes._model.factors import Factor, simulator
 from genbayes._model.latents import Visit
-from genbayes._model.program import trace
 from genbayes._model.sites import Call
 from genbayes._model.target import Target
 from genbayes._model.tempering import Site, unwrap
+from genbayes._model.tracing import trace
 
 Values = dict[str, np.ndarray]
 

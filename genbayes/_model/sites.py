@@ -181,7 +181,9 @@ class Observed:
         testable = isinstance(fn, Factor) and fn.is_custom and field_of(self.site) is None
         if not (testable and self.shape and jnp.ndim(self.value)):
             return jnp.zeros(())
-        before = jnp.nan_to_num(self.value)
-        after = before.at[1::2].set(before[0])
+        xp = np if is_concrete(self.value) else jnp
+        before = xp.nan_to_num(self.value)
+        is_even = (np.arange(len(before)) % 2 == 0).reshape((-1,) + (1,) * (before.ndim - 1))
+        after = xp.where(is_even, before, before[0])
         old, new = fn.evaluate(before)[::2], fn.evaluate(after)[::2]
         return jnp.nanmax(jnp.abs(new - old)) / jnp.nanmax(jnp.abs(old))

@@ -11,9 +11,10 @@ import numpy as np
 
 from genbayes._model import latents
 from genbayes._model.latents import Latent, Layout
-from genbayes._model.program import Program, Traced, run_abstractly, trace
+from genbayes._model.program import Program, Traced
 from genbayes._model.sites import Call, Observed, field_of, is_data
 from genbayes._model.tempering import Site
+from genbayes._model.tracing import run_abstractly, trace
 from genbayes._scoring.unnormalized import Field
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]

@@ -11,20 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp
 
 from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Tempering
 from genbayes._rates.problem import Problem
-from genbayes._sampling.nuts import Chain, Path
+from genbayes._sampling.nuts import Chain, Path, joined
 from genbayes._sampling.reweighting import effective_size, relative_weights
 from genbayes._sampling.sampler import Ensemble, rewhiten
 
 MAX_REFITS = 300
-_BATCHES = 8
-_MAX_DRAWS = 2048
+_BATCHES = 16
+_PASS_DRAWS = 2048
+_MAX_DRAWS = 65_536
 _MAX_LOOKAHEAD = 4096
-_KNOTS = 24
+_FEWEST_KNOTS = 8
+_KNOT_ROWS = 20_000
 
 
 class Pass(NamedTuple):
@@ -63,17 +64,25 @@ def check_refits(problem: Problem, count: int, verb: str) -> None:
         )
 
 
-def _with_jackknife(by_draw: np.ndarray) -> np.ndarray:
-    """Sums over the draws on the first axis: of all, and then of all but each batch."""
-    batches = by_draw.reshape(_BATCHES, -1, *by_draw.shape[1:]).sum(1)
-    return np.tensordot(_KEPT, batches, 1)
+def _jackknife_weights(path: Path) -> np.ndarray:
+    """Weights on the draws: a row for all of them, and then a row for all but each batch.
+
+    The gradient of the energy has mean 0, so weights that give it mean 0 in the sample too remove
+    most of the noise in a posterior mean. A wall in the support would void that, and diverges.
+    """
+    count, size = path.gradient.shape
+    batch = np.arange(count) * _BATCHES // count
+    kept = 1.0 * (batch != np.arange(-1, _BATCHES)[:, None])
+    if count < 12 * size or path.statistics["diverging"].any():
+        return kept
+    controls = np.column_stack([np.ones(count), path.gradient])
+    moments = (kept[:, None] * controls.T) @ controls
+    inverse = np.linalg.inv(moments + 1e-9 * np.eye(size + 1))
+    return kept * (inverse[:, 0] @ controls.T)
 
 
-_KEPT = np.vstack([np.ones(_BATCHES), 1 - np.eye(_BATCHES)])
-
-
-def _means(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return _with_jackknife(np.where(weights > 0, weights * values, 0)) / _with_jackknife(weights)
+def _means(base: np.ndarray, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return base @ np.where(weights > 0, weights * values, 0) / (base @ weights)
 
 
 @dataclass(frozen=True)
@@ -99,105 +108,108 @@ class Sequence:
         losses = (steps[:, rows] @ needed.T).T
         return np.where(np.isnan(losses), np.inf, losses)
 
-    def _in_model(
-        self, z: np.ndarray, weights: np.ndarray, losses: np.ndarray, steps: sparse.csr_array
+    def _jensen_gaps(
+        self,
+        z: np.ndarray,
+        base: np.ndarray,
+        weights: np.ndarray,
+        losses: np.ndarray,
+        steps: sparse.csr_array,
     ) -> np.ndarray:
-        """Each step's loss at the mean of the constrained parameters.
+        """Each step's loss at the mean of the constrained parameters, less its mean loss.
 
-        One evaluation costs a pass over all rows, so a long segment is evaluated at a few knots.
-        Between them, the loss at the mean moves as the mean of the loss does.
+        Evaluating one mean costs a pass over all rows. The gap changes slowly, so on large data
+        it is interpolated between the means at a few knots.
         """
-        count = weights.shape[1]
-        knot_of = np.arange(count) // -(-count // _KNOTS) * -(-count // _KNOTS)
-        knots, index = np.unique(knot_of, return_inverse=True)
-        batched = weights[:, knots].reshape(_BATCHES, -1, len(knots))
-        totals = _KEPT @ batched.sum(1)
-        means = {}
-        for name, values in self.problem.target.constrain(z, deterministic=False).items():
-            sums = batched.transpose(0, 2, 1) @ values.reshape(*batched.shape[:2], -1)
-            means[name] = (np.tensordot(_KEPT, sums, 1) / totals[..., None]).reshape(
-                -1, *values.shape[1:]
-            )
-        at_means = self._losses(self._unconstrain(means), steps).reshape(
-            _BATCHES + 1, len(knots), count
-        )
-        drift = _means(weights, losses) - _means(weights[:, knot_of], losses)
-        return at_means[:, index, np.arange(count)] + np.where(
-            knot_of == np.arange(count), 0, drift
-        )
+        target, index = self.problem.target, np.arange(weights.shape[1])
+        count = min(len(index), max(_FEWEST_KNOTS, _KNOT_ROWS // target.num_rows))
+        knots = np.linspace(0, index[-1], count).round().astype(int)
+        joint = (base[:, None] * weights[:, knots].T).reshape(-1, len(z))
+        joint /= joint.sum(1, keepdims=True)
+        values = target.constrain(z, deterministic=False)
+        means = {name: np.tensordot(joint, value, 1) for name, value in values.items()}
+        gaps = self._losses(self._unconstrain(means), steps) - joint @ losses
+        shares = np.array([np.interp(index, knots, hat) for hat in np.eye(count)])
+        return np.where(shares > 0, shares * gaps.reshape(len(base), count, -1), 0).sum(1)
 
     def _costs(
-        self, z: np.ndarray, weights: np.ndarray, losses: np.ndarray, steps: sparse.csr_array
+        self, path: Path, weights: np.ndarray, losses: np.ndarray, steps: sparse.csr_array
     ) -> Costs:
         """A segment's costs, with the bias and the variance that a jackknife over batches finds."""
-        if self.variant == "in-model":
-            estimates = self._in_model(z, weights, losses, steps)
-        elif self.variant == "randomized":
-            estimates = _means(weights, losses)
+        base = _jackknife_weights(path)
+        if self.variant == "predictive":
+            least = losses.min(0)
+            estimates = least - np.log(_means(base, weights, np.exp(least - losses)))
         else:
-            joint = (np.log(weights) - losses).reshape(_BATCHES, -1, losses.shape[1])
-            kept = np.log(_KEPT)[..., None] + logsumexp(joint, axis=1)
-            estimates = np.log(_with_jackknife(weights)) - logsumexp(kept, axis=1)
+            estimates = _means(base, weights, losses)
+        if self.variant == "in-model":
+            estimates += self._jensen_gaps(path.z, base, weights, losses, steps)
         whole, partial = estimates[0], estimates[1:]
         if not np.isfinite(estimates).all():
             return Costs(np.where(np.isnan(whole), np.inf, whole), np.inf)
         unbiased = whole + (_BATCHES - 1) * (whole - partial.mean(0))
         return Costs(unbiased, (_BATCHES - 1) * np.var(partial.sum(1)))
 
-    def _draw(
+    def _wanted_draws(self, path: Path, losses: np.ndarray, length: int, scored: int) -> int:
+        """How many draws a segment of `length` steps deserves. Errors of short ones average out."""
+        independent_batches = 4 * _BATCHES * _autocorrelation_time(path)
+        wanted = max(
+            _PASS_DRAWS * length / scored, min(independent_batches, 64 * length, _PASS_DRAWS)
+        )
+        if self.variant == "predictive":
+            # Early on, few draws from a vague posterior come near the next row.
+            useful = effective_size(relative_weights(-losses[:, 0]))
+            wanted = max(wanted, min(len(losses) * 100 / max(useful, 1), _MAX_DRAWS))
+        return int(wanted)
+
+    def _segment(
         self,
+        one: Pass,
+        done: int,
         tempering: Tempering,
         ensemble: Ensemble,
-        ahead: sparse.csr_array,
         rng: np.random.Generator,
-    ) -> tuple[Path, np.ndarray]:
-        """Draws, and their losses on the steps ahead: enough that the batches are independent."""
-        count = -(-self.min_draws // _BATCHES) * _BATCHES
-        while True:
-            ensemble, (path,) = self.problem.sampler.advance(
-                tempering, ensemble, count, rng, tune=False
+    ) -> tuple[Path, np.ndarray, Costs]:
+        """Draws after `done` steps, the costs that they can reach, and their weights after those."""
+        sampler, total = self.problem.sampler, one.steps.shape[0]
+        ahead = one.steps[done : min(done + int(np.clip(done, 32, _MAX_LOOKAHEAD)), total)]
+        paths, losses, wanted = [], np.zeros((0, ahead.shape[0])), self.min_draws
+        while wanted > 1.2 * len(losses):
+            ensemble, more = sampler.advance(
+                tempering, ensemble, wanted - len(losses), rng, tune=False
             )
-            losses = self._losses(path.z, ahead)
-            wanted = min(4 * _BATCHES * _autocorrelation_time(path), _MAX_DRAWS)
-            if self.variant == "predictive":
-                # Early on, few draws from a vague posterior come near the next row.
-                useful = effective_size(relative_weights(-losses[:, 0]))
-                wanted = max(wanted, min(count * 100 / max(useful, 1), 32 * _MAX_DRAWS))
-            if wanted <= count:
-                return path, losses
-            count = _BATCHES * int(np.ceil(max(1.25 * wanted, 2 * count) / _BATCHES))
+            paths += more
+            path, losses = joined(paths), np.vstack([losses, self._losses(more[0].z, ahead)])
+            weights = relative_weights(-one.eta * np.cumsum(np.pad(losses, [(0, 0), (1, 0)]), 1))
+            length = int(
+                np.argmax(np.append(effective_size(weights[:, :-1]) < len(losses) / 2, True))
+            )
+            wanted = self._wanted_draws(path, losses, length, total - self.start)
+        sampler.check_stayed(tempering, path.z, path.statistics)
+        costs = self._costs(path, weights[:, :length], losses[:, :length], ahead[:length])
+        return path, weights[:, length], costs
 
+    @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
         sampler, rng = self.problem.sampler, np.random.default_rng(one.seed)
-        done, total = self.start, one.steps.shape[0]
+        done, segments = self.start, []
         tempering = Tempering(one.eta * one.steps[:done].sum(0))
         ensemble = sampler.warm(tempering, sampler.start(tempering, 1, rng), 200, rng)
-        segments = []
         while True:
-            ahead = one.steps[done : min(done + int(np.clip(done, 32, _MAX_LOOKAHEAD)), total)]
-            path, losses = self._draw(tempering, ensemble, ahead, rng)
-            sampler.check_stayed(tempering, path.z, path.statistics)
-            with np.errstate(all="ignore"):
-                seen = np.cumsum(np.pad(losses, [(0, 0), (1, 0)]), axis=1)
-                weights = relative_weights(-one.eta * seen)
-                left = effective_size(weights) / len(weights)
-                count = int(np.argmax(np.append(left[:-1] < 0.5, True)))
-                segments.append(
-                    self._costs(path.z, weights[:, :count], losses[:, :count], ahead[:count])
-                )
-            done += count
-            if done == total:
-                pointwise = np.concatenate([segment.pointwise for segment in segments])
-                return Costs(pointwise, sum(segment.variance for segment in segments))
+            path, weights, costs = self._segment(one, done, tempering, ensemble, rng)
+            segments.append(costs)
+            done += len(costs.pointwise)
+            if done == one.steps.shape[0]:
+                pointwise, variances = zip(*segments, strict=True)
+                return Costs(np.concatenate(pointwise), sum(variances))
 
             tempering = Tempering(one.eta * one.steps[:done].sum(0))
-            chances = weights[:, count] + 1e-300
+            chances = weights + 1e-300
             z = path.z[rng.choice(len(chances), p=chances / chances.sum())]
-            ensemble = rewhiten(
-                ensemble._replace(chains=[Chain(z, path.end.step_size)], mode=None), [path]
-            )
+            ensemble = rewhiten(Ensemble([Chain(z, path.end.step_size)], ensemble.scale), [path])
             # One surprising row can change the posterior's shape as well as its place.
-            ensemble = sampler.warm(tempering, ensemble, 16 if left[count] > 0.1 else 80, rng)
+            is_close = effective_size(weights) > len(weights) / 20
+            ensemble = sampler.warm(tempering, ensemble, 16 if is_close else 80, rng)
 
 
 def checked_sequence(

@@ -50,6 +50,18 @@ class Path(NamedTuple):
     statistics: dict[str, np.ndarray]
 
 
+def joined(paths: list[Path]) -> Path:
+    """Legs that follow one another at one scale, as a single path."""
+    origins = np.cumsum([0 * paths[0].u[0], *(path.u[-1] for path in paths[:-1])], axis=0)
+    return Path(
+        paths[-1].end,
+        np.concatenate([path.z for path in paths]),
+        np.concatenate([origin + path.u for origin, path in zip(origins, paths, strict=True)]),
+        np.concatenate([path.gradient for path in paths]),
+        {name: np.concatenate([path.statistics[name] for path in paths]) for name in STATISTICS},
+    )
+
+
 def _advance(
     program: Program,
     max_tree_depth: int,

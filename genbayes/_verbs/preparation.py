@@ -61,7 +61,6 @@ def prepare(
     if init_strategy is not None:
         candidates = strategy_points(target, init_strategy, random_keys(rng, _TRIES))
     starts = usable_starts(target, candidates, num_starts)
+    design = design_of(target, dependence, counts, starts[0])
     check_gradients(target, np.vstack([starts, probes]))
-    return Problem(
-        replace(sampler, starts=starts), design_of(target, dependence, counts, starts[0])
-    )
+    return Problem(replace(sampler, starts=starts), design)

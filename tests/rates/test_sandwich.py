@@ -1,0 +1,127 @@
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import statsmodels.api as sm
+
+import genbayes as gb
+from tests.assertions import assert_moments
+from tests.models import draws_of, fit, line_data, logistic, regression
+from tests.references import RAND_CASES, dependence_of, statsmodels_errors
+
+
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [("least squares", "serial"), ("logistic", "clusters"), ("poisson", "independent")],
+)
+def test_posterior_sds_are_statsmodels_robust_errors(case, kind):
+    model, X, y, _ = RAND_CASES[case]
+    result = fit(model, X, y, eta=gb.Sandwich(), dependence=dependence_of(kind), num_chains=2)
+    np.testing.assert_allclose(result.summary()["sd"], statsmodels_errors(case, kind)[1], rtol=0.1)
+
+
+def test_the_prior_is_untouched():
+    X, y = line_data(0)
+    robust = sm.OLS(y, X).fit(cov_type="HC1")
+    godambe = np.linalg.inv(robust.cov_params())
+    covariance = np.linalg.inv(godambe + np.eye(2) / 0.2**2)
+    result = fit(regression, X, y, eta=gb.Sandwich(), model_kwargs={"prior_sd": 0.2})
+    mean = covariance @ godambe @ robust.params
+    assert_moments(draws_of(result, "beta"), mean, np.diag(covariance) ** 0.5)
+
+
+def test_engels_median_slope():
+    engel = sm.datasets.engel.load_pandas().data
+    X, loss = sm.add_constant(engel.income), gb.losses.Pinball(0.5)
+    result = fit(
+        regression, X, engel.foodexp, loss, eta=gb.Sandwich(), model_kwargs={"prior_sd": 1e3}
+    )
+    assert result.summary()["sd"].iloc[1] == pytest.approx(0.031, rel=0.1)
+
+
+@pytest.mark.parametrize("eta", [gb.Sandwich(), gb.InformationMatching(), gb.Coverage()])
+@pytest.mark.parametrize("loss", [gb.losses.Squared(), gb.losses.Pinball(0.8)])
+def test_units_change_no_interval(loss, eta):
+    X, y = line_data(0)
+
+    def summary(covariate=1.0, response=1.0, weight=1.0):
+        unit = response / np.array([1, covariate])
+        options = {"loss": loss, "weight": weight, "prior_sd": 100 * unit}
+        table = fit(
+            regression, X * [1, covariate], response * y, eta=eta, model_kwargs=options
+        ).summary()
+        return table[["2.5%", "97.5%", "sd"]].div(unit, axis=0).to_numpy().T, table[
+            "ess_tail"
+        ].to_numpy()
+
+    (*base, sd), ess = summary()
+    # The error of a normal 2.5% quantile is 2.67 sd / √ESS, and two fits are compared.
+    tolerance = 4 * 2.67 * sd * np.sqrt(2 / ess)
+    for change in ({"covariate": 1e4}, {"response": 1e-5}, {"weight": 1e6}, {"weight": 1e-6}):
+        assert np.all(abs(summary(**change)[0][:2] - base) < tolerance), change
+
+
+def hierarchy(group, x, y, centred, noise=None):
+    mean = numpyro.sample("mean", dist.Normal(0, 5))
+    spread = numpyro.sample("spread", dist.HalfNormal(2))
+    slope = numpyro.sample("slope", dist.Normal(0, 5))
+    with numpyro.plate("groups", 30):
+        if centred:
+            effect = numpyro.sample("effect", dist.Normal(mean, spread))
+        else:
+            effect = mean + spread * numpyro.sample("raw", dist.Normal())
+    sd = numpyro.sample("noise", dist.HalfNormal(2)) if noise is None else np.full(len(y), noise)
+    numpyro.sample("y", dist.Normal(effect[group] + slope * x, sd), obs=y)
+
+
+def grouped_data():
+    rng, group = np.random.default_rng(0), np.arange(300) % 30
+    x = rng.normal(size=300)
+    return group, x, rng.normal(size=30)[group] + x + rng.normal(size=300)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_right_hierarchy_keeps_its_widths(centred):
+    bayes, sandwich = (fit(hierarchy, *grouped_data(), centred, eta=e) for e in (1, gb.Sandwich()))
+    assert np.mean(sandwich.summary()["sd"] / bayes.summary()["sd"]) == pytest.approx(1, abs=0.1)
+    assert not any("spread, so" in notice for notice in bayes.notices + sandwich.notices)
+
+
+def test_a_hierarchy_with_the_wrong_noise_is_mended():
+    bayes = fit(hierarchy, *grouped_data(), True, 1.0, eta=1)
+    sandwich = fit(hierarchy, *grouped_data(), True, 1 / 3, eta=gb.Sandwich())
+    assert np.mean(sandwich.summary()["sd"] / bayes.summary()["sd"]) == pytest.approx(1, abs=0.1)
+
+
+def test_pairs_give_the_jackknife_error_of_a_u_statistic():
+    x = np.random.default_rng(0).normal(size=60)
+    first, second = np.triu_indices(60, 1)
+    gaps = (x[first] + x[second] > 0) * 1.0
+    jackknife = [gaps[(first != i) & (second != i)].mean() for i in range(60)]
+    pairs = gb.Pairs(first, second)
+    result = fit(regression, np.ones((len(gaps), 1)), gaps, eta=gb.Sandwich(), dependence=pairs)
+    assert result.summary()["sd"].item() == pytest.approx(np.std(jackknife) * 59**0.5, rel=0.1)
+    undeclared = fit(regression, np.ones((len(gaps), 1)), gaps, eta=gb.Sandwich())
+    assert any("Neighbouring" in notice for notice in undeclared.notices)
+    assert result.notices == []
+
+
+def test_the_way_out_of_each_refusal_works():
+    X, y = line_data(0)
+    two = gb.Clusters(np.arange(200) % 2)
+    with pytest.raises(ValueError, match="InformationMatching"):
+        fit(regression, X, y, eta=gb.Sandwich(), dependence=two)
+    assert fit(regression, X, y, eta=gb.InformationMatching(), dependence=two).eta > 0
+    with pytest.raises(ValueError, match=r"separation.*SafeBayes\(grid="):
+        fit(logistic, X, X[:, 1] > 0, eta=gb.Sandwich())
+    assert fit(logistic, X, X[:, 1] > 0, eta=gb.SafeBayes([1, 0.1])).eta == 1
+
+
+def test_too_many_parameters_are_refused_before_any_matrix_is_made():
+    def model(y):
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("theta", dist.Normal().expand([2001]))), obs=y
+        )
+
+    with pytest.raises(ValueError, match="limits of 2,000 parameters"):
+        gb.estimate(model, np.zeros(2001))

@@ -1,0 +1,85 @@
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy.signal import lfilter
+
+import genbayes as gb
+from genbayes._results.notices import sampler_notices
+from genbayes._results.summary import summarise
+from tests.models import fit, line_data, regression, toy
+
+NOISE = np.random.default_rng(1).normal(size=(4, 1000))
+Y = NOISE[0, :200]
+
+
+def about(topic, notices):
+    return [notice for notice in notices if topic in notice]
+
+
+@pytest.mark.parametrize(
+    ("topic", "draws", "divergences"),
+    [
+        ("diverged", NOISE, 1),
+        ("R-hat", NOISE + [[0], [0], [0], [0.5]], 0),
+        ("ESS", np.repeat(NOISE[:, :50], 20, axis=1), 0),
+        ("ESS", NOISE[:, :3], 0),
+    ],
+)
+def test_each_sampler_notice_fires_and_stays_quiet(topic, draws, divergences):
+    def notices(draws, divergences):
+        return sampler_notices(summarise({"x": draws}), {"diverging": np.arange(9) < divergences})
+
+    assert about(topic, notices(draws, divergences))
+    assert notices(NOISE, 0) == []
+
+
+def test_an_uncalibrated_pinball_loss_names_sandwich():
+    args = regression, line_data(0)[0], 100 * Y, gb.losses.Pinball(0.5)
+    (notice,) = fit(*args, eta=1).notices
+    assert "narrower" in notice
+    assert "Sandwich" in notice
+    assert fit(*args, eta=gb.Sandwich()).notices == []
+
+
+def test_a_posterior_that_is_too_wide_is_noticed():
+    assert about("wider", fit(toy, Y, eta=0.1).notices)
+    assert fit(toy, Y, eta=1).notices == []
+
+
+def test_the_width_check_has_its_closed_form():
+    width = fit(toy, 3 * Y, eta=1)._width
+    assert width["sampling_sd"].item() == pytest.approx(3 * Y.std(ddof=1) * 200**0.5 / 201, rel=0.2)
+
+
+def test_a_prior_that_rightly_dominates_is_left_in_peace():
+    X, _ = line_data(0)
+    result = fit(regression, X, Y, eta=0.5, model_kwargs={"prior_sd": 0.01})
+    assert np.all(result._width["sampling_sd"] < result._width["posterior_sd"] / 4)
+    assert result.notices == []
+
+
+def test_undeclared_serial_dependence_is_noticed():
+    series = lfilter([1], [1, -0.7], Y)
+    assert about("Neighbouring", fit(toy, series, eta=gb.Sandwich()).notices)
+    assert fit(toy, series, eta=gb.Sandwich(), dependence=gb.Serial()).notices == []
+    assert fit(toy, np.sort(Y), eta=1).notices == []
+
+
+def test_a_choice_at_the_bottom_of_the_grid_is_noticed():
+    trend = np.where(np.arange(200) < 100, 5.0, -5.0) * (np.arange(200) % 100 < 3) * 8
+    selector = gb.SafeBayes([1, 0.01], start=3, shuffles=0)
+    assert about("bottom", fit(toy, trend, eta=selector).notices)
+    assert not about("bottom", fit(toy, Y + 3, eta=selector).notices)
+
+
+def robust_normal(x, prior_scale):
+    scales = np.full(2, prior_scale)
+    mean = numpyro.sample("mean", dist.Normal(0, scales[:1]))
+    sd = numpyro.sample("sd", dist.HalfNormal(scales[1:]))
+    gb.score_factor("x", gb.rules.DensityPower(0.5), dist.Normal(mean, sd), obs=x)
+
+
+def test_a_vague_prior_that_swamps_a_flat_score_is_noticed():
+    assert about("swamps", fit(robust_normal, Y[:20], 100.0, eta=0.5).notices)
+    assert not about("swamps", fit(robust_normal, Y[:20], 1.0, eta=2).notices)

@@ -1,0 +1,71 @@
+import itertools
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import genbayes as gb
+from genbayes._sampling import nuts
+from tests.models import TOY_DATA, fit, line_data, regression, toy
+
+
+@pytest.fixture
+def ctrl_c_after(monkeypatch):
+    """Send a real SIGINT once the chains have made this many calls to the sampler."""
+
+    def arm(calls):
+        counter, report_steps = itertools.count(), nuts.report_steps
+
+        def counting(steps):
+            if next(counter) == calls:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return report_steps(steps)
+
+        monkeypatch.setattr(nuts, "report_steps", counting)
+        return counter
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield arm
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_keeps_the_draws_already_made(ctrl_c_after):
+    ctrl_c_after(100)
+    stopped = fit(toy, TOY_DATA, eta=1, num_samples=10_000_000)
+    kept = stopped.get_samples(group_by_chain=True)["theta"]
+    assert 0 < kept.shape[1] < 100_000
+    assert "interrupted" in stopped.notices[0]
+    whole = fit(toy, TOY_DATA, eta=1, num_samples=kept.shape[1])
+    np.testing.assert_array_equal(kept, whole.get_samples(group_by_chain=True)["theta"])
+    assert not any("interrupted" in notice for notice in whole.notices)
+
+
+def test_ctrl_c_stops_a_selector(ctrl_c_after):
+    calls = ctrl_c_after(20)
+    with pytest.raises(KeyboardInterrupt):
+        fit(regression, *line_data(0), eta=gb.SafeBayes(shuffles=100))
+    assert next(calls) < 500
+
+
+def test_fits_from_two_threads_do_not_disturb_each_other():
+    def draws(shift):
+        return fit(toy, TOY_DATA + shift, eta=1).get_samples()["theta"]
+
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(draws, range(8)))
+    np.testing.assert_array_equal(together, [draws(shift) for shift in range(8)])
+
+
+def test_the_progress_bar_shows_only_when_asked(capsys):
+    gb.fit(toy, TOY_DATA, eta=1)
+    assert "Sampling" in capsys.readouterr().err
+    fit(toy, TOY_DATA, eta=1)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_users_precision_is_left_alone():
+    assert fit(toy, TOY_DATA, eta=1).get_samples()["theta"].dtype == np.float64
+    assert not jax.config.jax_enable_x64
