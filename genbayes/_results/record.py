@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from genbayes._model.target import Tempering
+from genbayes._model.target import Tempering, entry_names
 from genbayes._rates.problem import Problem
 from genbayes._sampling.sampler import Draws
 
@@ -29,6 +29,21 @@ class Record:
     dims: dict[str, list[str]]
     coords: dict[str, Any]
 
+    def entries(self) -> tuple[list[str], np.ndarray]:
+        """A label for each entry of each parameter, and the draws, shaped (chain, draw, entry)."""
+        sites = {name: self.samples[name] for name in self.parameters}
+        labels = [label for name, x in sites.items() for label in entry_names(name, x.shape[2:])]
+        return labels, np.concatenate([x.reshape(*x.shape[:2], -1) for x in sites.values()], 2)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a file holds in place of a `Handle`: all that was worked out from the model."""
+
+    observed: dict[str, np.ndarray]
+    checks: dict[str, xr.Dataset]
+    versions: dict[str, str]
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -46,6 +61,13 @@ class Handle:
     def thinned(self, most: int) -> np.ndarray:
         """At most `most` of the unconstrained draws, evenly spaced."""
         return self.draws.flat[:: -(-len(self.draws.flat) // most)]
+
+    def row_blocks(self) -> dict[range, list[str]]:
+        """Each run of rows, with the data sites that share it."""
+        blocks: dict[range, list[str]] = {}
+        for site in self.problem.target.sites:
+            blocks.setdefault(range(site.rows.start, site.rows.stop), []).append(site.name)
+        return blocks
 
     def influence_points(self, z: np.ndarray) -> np.ndarray:
         """Where to evaluate a row's term to see how that row moves the posterior.
