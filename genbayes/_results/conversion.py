@@ -8,8 +8,10 @@ import xarray as xr
 
 from genbayes._model.dependence import Design
 from genbayes._model.target import Target
+from genbayes._results.names import SAMPLE_DIMS, distinct, exported_names
 from genbayes._results.record import Handle, Record
 
+MAX_POINTWISE_VALUES = 1_000_000_000
 _STATISTIC_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
 
 
@@ -34,49 +36,101 @@ def axis_names(
     return names
 
 
-def _dataset(record: Record, arrays: dict[str, np.ndarray], leading: list[str]) -> xr.Dataset:
-    from arviz_base import dict_to_dataset
-
-    # A DataTree reads "/", which `scope` puts in names, as a path.
-    arrays = {name.replace("/", "."): x for name, x in arrays.items()}
-    dims = {n.replace("/", "."): [d.replace("/", ".") for d in v] for n, v in record.dims.items()}
-    return dict_to_dataset(arrays, sample_dims=leading, dims=dims, coords=record.coords)
+def observed_data(handle: Handle) -> dict[str, np.ndarray]:
+    """What each data site observed, masked entries included. A bare factor observes nothing."""
+    target = handle.problem.target
+    found = zip(target.sites, target.once("observed", handle.draws.flat[0]), strict=True)
+    return {site.name: np.asarray(values) for site, (values, _, _) in found if values.size}
 
 
-def _pointwise(record: Record, handle: Handle) -> dict[str, xr.Dataset]:
-    target, design = handle.problem.target, handle.problem.design
-    losses = np.concatenate(list(target.losses(handle.draws.flat)))
-    losses = losses.reshape(*handle.draws.z.shape[:2], -1)
-    is_bayes = target.is_likelihood and record.eta == 1 and handle.tempering.warp is None
-    is_plain = type(design) is Design and not handle.has_counts
-    is_unscaled = not any(site.is_scaled for site in target.sites)
-    group, sign = ("log_likelihood", -1) if is_bayes and is_plain and is_unscaled else ("loss", 1)
-    variables = {}
-    for start in dict.fromkeys(site.rows.start for site in target.sites):
-        sharing = [site for site in target.sites if site.rows.start == start]
-        name = "+".join(site.name for site in sharing).replace("/", ".")
-        kept = np.flatnonzero(design.counts[sharing[0].rows])
-        variables[name] = xr.DataArray(
-            sign * losses[..., start + kept],
-            dims=["chain", "draw", f"{name}_row"],
-            coords=[*map(np.arange, losses.shape[:2]), kept],
-        )
-    return {group: xr.Dataset(variables)}
+def _labels(record: Record, axis: str, size: int) -> np.ndarray:
+    labels = record.coords.get(axis, np.arange(size))
+    if labels.ndim == 1 and labels.dtype.kind in "biufmMU":
+        return labels
+    # netCDF has no type for other objects, such as periods and tuples.
+    return np.array([str(label) for label in labels.tolist()])
 
 
-def to_arviz(record: Record, handle: Handle, pointwise: bool) -> Any:
+class Export:
+    """A fit's arrays under the names that they have in ArviZ and in a saved file."""
+
+    def __init__(self, record: Record, observed: dict[str, np.ndarray]) -> None:
+        self.record, self.observed = record, observed
+        self.shapes = {name: x.shape[2:] for name, x in record.samples.items()}
+        self.shapes |= {name: x.shape for name, x in observed.items()}
+        self.variables, self.axes = exported_names(record, self.shapes)
+
+    def _coords(self, site: str) -> dict[str, np.ndarray]:
+        axes = zip(self.axes[site], self.record.dims[site], self.shapes[site], strict=True)
+        return {name: _labels(self.record, axis, size) for name, axis, size in axes}
+
+    def _sample_coords(self) -> dict[str, np.ndarray]:
+        sizes = self.record.statistics["diverging"].shape
+        return dict(zip(SAMPLE_DIMS, map(np.arange, sizes), strict=True))
+
+    def _dataset(self, arrays: dict[str, np.ndarray], leading: dict[str, np.ndarray]) -> xr.Dataset:
+        variables = {self.variables[n]: ([*leading, *self.axes[n]], x) for n, x in arrays.items()}
+        coords = {axis: labels for n in arrays for axis, labels in self._coords(n).items()}
+        return xr.Dataset(variables, leading | coords)
+
+    def groups(self) -> dict[str, xr.Dataset]:
+        record, leading = self.record, self._sample_coords()
+        statistics = {_STATISTIC_NAMES.get(name, name): x for name, x in record.statistics.items()}
+        statistics["lp"] = -statistics.pop("potential_energy")
+        posterior = self._dataset(record.samples, leading)
+        return {
+            "posterior": posterior.assign_attrs(inference_library="genbayes", eta=record.eta),
+            "sample_stats": xr.Dataset(
+                {n: (SAMPLE_DIMS, x) for n, x in statistics.items()}, leading
+            ),
+            **({"observed_data": self._dataset(self.observed, {})} if self.observed else {}),
+        }
+
+    def _row_axis(self, sites: list[str], size: int) -> dict[str, np.ndarray]:
+        """The axis of the observed data that these rows lie along, if there can be no doubt."""
+        coords = self._coords(sites[0]) if sites[0] in self.observed else {}
+        matching = {axis: labels for axis, labels in coords.items() if len(labels) == size}
+        return matching if len(matching) == 1 else {}
+
+    def pointwise(self, handle: Handle) -> dict[str, xr.Dataset]:
+        """Each row's value at each draw, in a group whose name says whether `az.loo` is right."""
+        target, design, z = handle.problem.target, handle.problem.design, handle.draws.flat
+        if len(z) * target.num_rows > MAX_POINTWISE_VALUES:
+            raise ValueError(
+                f"{len(z):,} draws of {target.num_rows:,} rows are past the limit of "
+                f"{MAX_POINTWISE_VALUES:,} pointwise values. Use gb.loo(fit), which streams them."
+            )
+        losses = np.concatenate(list(target.losses(z))).reshape(*handle.draws.z.shape[:2], -1)
+        is_bayes = target.is_likelihood and self.record.eta == 1 and handle.tempering.warp is None
+        is_plain = type(design) is Design and not handle.has_counts
+        is_unscaled = not any(site.is_scaled for site in target.sites)
+        is_right = is_bayes and is_plain and is_unscaled
+        group, sign = ("log_likelihood", -1) if is_right else ("loss", 1)
+
+        blocks, variables = handle.row_blocks(), {}
+        joined = {rows: "+".join(self.variables.get(n, n) for n in s) for rows, s in blocks.items()}
+        for rows, name in distinct(joined).items():
+            axis = self._row_axis(blocks[rows], len(rows)) or {f"{name}_row": np.arange(len(rows))}
+            values = losses[..., rows.start : rows.stop]
+            array = xr.DataArray(
+                sign * values, coords := self._sample_coords() | axis, list(coords)
+            )
+            kept = design.counts[rows.start : rows.stop] > 0
+            variables[name] = array if kept.all() else array[..., kept]
+        return {group: xr.Dataset(variables)}
+
+
+def statistics_from(sample_stats: xr.Dataset) -> dict[str, np.ndarray]:
+    """The sampler's statistics under NumPyro's names again."""
+    own = {theirs: ours for ours, theirs in _STATISTIC_NAMES.items()}
+    statistics = {own.get(str(name), str(name)): x.values for name, x in sample_stats.items()}
+    statistics["potential_energy"] = -statistics.pop("lp")
+    return statistics
+
+
+def as_installed_arviz(groups: dict[str, xr.Dataset]) -> Any:
     import arviz
 
-    target = handle.problem.target
-    statistics = {_STATISTIC_NAMES.get(name, name): x for name, x in record.statistics.items()}
-    statistics["lp"] = -statistics.pop("potential_energy")
-    observed = zip(target.sites, target.once("observed", handle.draws.flat[0]), strict=True)
-    groups = {
-        "posterior": _dataset(record, record.samples, ["chain", "draw"]),
-        "sample_stats": _dataset(record, statistics, ["chain", "draw"]),
-        "observed_data": _dataset(record, {s.name: x for s, (x, _, _) in observed if x.size}, []),
-        **(_pointwise(record, handle) if pointwise else {}),
-    }
-    groups["posterior"].attrs["eta"] = record.eta
-    tree = xr.DataTree.from_dict(groups)
+    # A copy, so that editing the result cannot change the fit.
+    tree = xr.DataTree.from_dict(groups).copy(deep=True)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

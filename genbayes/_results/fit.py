@@ -1,7 +1,11 @@
 """`Fit`: a generalised posterior, with the evidence on whether to trust it."""
 
+import os
+import platform
 import textwrap
+from dataclasses import replace
 from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -11,23 +15,41 @@ import xarray as xr
 
 from genbayes._model.simulation import predictor
 from genbayes._model.sites import Call
-from genbayes._results import notices
-from genbayes._results.conversion import to_arviz
+from genbayes._results import notices, report, storage, wording
+from genbayes._results.atomic import replacing
+from genbayes._results.conversion import Export, as_installed_arviz, observed_data
+from genbayes._results.energy import energy_notices
+from genbayes._results.influence import influential_rows
 from genbayes._results.plateau import plateau_share
-from genbayes._results.record import Handle, Record
+from genbayes._results.power_scaling import power_scaling
+from genbayes._results.record import Handle, Record, Saved
+from genbayes._results.replication import replicated_data
 from genbayes._results.summary import summarise
 from genbayes._results.width import width_check
 from genbayes._sampling.keys import seed_of
 
 _PRINTED_ROWS = 40
 _MAX_DERIVED_ENTRIES = 100
+_FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}"}
+_PACKAGES = ("genbayes", "jax", "numpyro", "numpy", "arviz-stats")
 
 
 class Fit:
     """The result of `gb.fit`. Printing it shows the estimates and ends in a verdict."""
 
-    def __init__(self, record: Record, handle: Handle) -> None:
-        self._record, self._handle = record, handle
+    def __init__(self, record: Record, source: Handle | Saved) -> None:
+        self._record, self._source = record, source
+        self._checks = dict(source.checks) if isinstance(source, Saved) else {}
+
+    @property
+    def _handle(self) -> Handle:
+        if isinstance(self._source, Saved):
+            raise ValueError(
+                "This needs the model, and a fit from gb.load has only its results. To predict, "
+                "pass fit.get_samples() to numpyro.infer.Predictive. For gb.loo, gb.compare or "
+                f"pointwise values, fit the model again with rng_key={self._record.seed}."
+            )
+        return self._source
 
     @property
     def eta(self) -> float:
@@ -63,10 +85,36 @@ class Fit:
         }
         return pd.concat([self._table, *([summarise(derived)] if derived else [])])
 
-    @cached_property
+    def _check(self, name: str) -> xr.Dataset:
+        """One of the diagnostics that need the model, computed on first use."""
+        if name not in self._checks:
+            record, handle = self._record, self._handle
+            compute = {
+                "width": lambda: width_check(handle),
+                "influence": lambda: influential_rows(record, handle, self._observed),
+                "power_scaling": lambda: power_scaling(record, handle),
+                "replicates": lambda: replicated_data(record, handle),
+            }
+            with jax.enable_x64():
+                self._checks[name] = compute[name]()
+        return self._checks[name]
+
+    @property
     def _width(self) -> xr.Dataset:
+        return self._check("width")
+
+    @cached_property
+    def _observed(self) -> dict[str, np.ndarray]:
+        if isinstance(self._source, Saved):
+            return self._source.observed
         with jax.enable_x64():
-            return width_check(self._handle)
+            return observed_data(self._source)
+
+    @property
+    def _versions(self) -> dict[str, str]:
+        if isinstance(self._source, Saved):
+            return self._source.versions
+        return {name: version(name) for name in _PACKAGES} | {"Python": platform.python_version()}
 
     @cached_property
     def _plateau_share(self) -> float:
@@ -77,9 +125,12 @@ class Fit:
     def notices(self) -> list[str]:
         """What is wrong, and what to do about it. It is empty for a sound fit."""
         record = self._record
+        if isinstance(self._source, Saved):
+            return list(record.notices)
         return [
             *record.notices,
             *notices.sampler_notices(self._table, record.statistics),
+            *energy_notices(record.statistics["energy"]),
             *notices.plateau_notices(self._plateau_share),
             *notices.width_notices(self._width, record.rate),
         ]
@@ -108,27 +159,39 @@ class Fit:
             where `az.loo` would be right: for an unscaled likelihood of independent rows at eta =
             1. Otherwise they go to the group `loss`; use `gb.loo`.
         """
+        export = Export(self._record, self._observed)
         with jax.enable_x64():
-            return to_arviz(self._record, self._handle, pointwise)
+            rows = export.pointwise(self._handle) if pointwise else {}
+        return as_installed_arviz(export.groups() | rows)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file, which works offline, on whether to trust this fit and what to do.
+
+        It gives the verdict, the estimates, how eta was chosen, the sampler's health, the width
+        check, the sensitivity to eta and to the prior, the most influential rows and a predictive
+        check, leaving out what does not apply. `gb.plots` draws each figure on its own.
+        """
+        with replacing(path) as draft:
+            draft.write_text(report.page(self), encoding="utf-8", errors="backslashreplace")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file that `gb.load`, ArviZ and xarray can open.
+
+        It holds the draws, the observed data and every diagnostic of the report, but not the
+        model. If the write fails, any file already at `path` is left as it was.
+        """
+        with replacing(path) as draft:
+            checks = {name: self._check(name) for name in storage.CHECKS}
+            saved = Saved(self._observed, checks, self._versions)
+            storage.write(draft, replace(self._record, notices=self.notices), saved)
+
+    def _repr_html_(self) -> str:
+        return report.notebook_display(self)
 
     def __repr__(self) -> str:
-        record, found = self._record, self.notices
-        chains, draws = record.statistics["diverging"].shape
-        shown = self.summary().drop(columns=["50%", "mcse_mean"])
-        formats = dict.fromkeys(shown, "{:.4g}".format)
-        formats |= {
-            "ess_bulk": "{:.0f}".format,
-            "ess_tail": "{:.0f}".format,
-            "r_hat": "{:.3f}".format,
-        }
-        verdict = "Verdict: sound. R-hat, ESS, divergences and the width check show no problem."
-        if found:
-            items = [textwrap.fill(f"- {text}", 88, subsequent_indent="  ") for text in found]
-            count = f"{len(found)} notice{'s' * (len(found) > 1)}"
-            verdict = "\n".join([f"Verdict: {count} to read before you use this fit.", *items])
-        return (
-            f"Fit of {record.model}, a {record.kind} on {record.rows}\n"
-            f"eta = {record.eta:.4g}, {'fixed' if record.rate == 'fixed' else f'from {record.rate}'}\n"
-            f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws\n\n"
-            f"{shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)}\n\n{verdict}"
-        )
+        shown, found = self.summary().drop(columns=["50%", "mcse_mean"]), self.notices
+        formats = {column: _FORMATS.get(column, "{:.4g}").format for column in shown}
+        table = shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)
+        items = [textwrap.fill(f"- {text}", 88, subsequent_indent="  ") for text in found]
+        description = wording.description(self._record)
+        return "\n".join([*description, "", table, "", wording.verdict(found), *items])

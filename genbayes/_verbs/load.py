@@ -1,0 +1,21 @@
+"""`load`: a saved fit."""
+
+import os
+from pathlib import Path
+
+from genbayes._results import storage
+from genbayes._results.fit import Fit
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Read a file that `fit.save` wrote. It holds no code, and reading it runs none.
+
+    The fit gives the same draws, selection, summary, notices, plots and report as when it was
+    saved. It has no model, so `predict`, `gb.loo`, `gb.compare` and pointwise values refuse.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, was not written by `fit.save`, or is in a newer format.
+    """
+    return Fit(*storage.read(Path(path).expanduser()))
