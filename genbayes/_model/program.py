@@ -10,6 +10,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
+# The older of XLA's two CPU code generators compiles in two thirds of the time, to code as fast.
+_COMPILER_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _PROGRAMS_KEPT = 16
 _BATCH_ELEMENTS = 2**21
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
@@ -125,7 +127,8 @@ class Program:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""
         key = function, static
         if key not in self._compiled:
-            self._compiled.setdefault(key, jax.jit(partial(function, self, *static)))
+            jitted = jax.jit(partial(function, self, *static), compiler_options=_COMPILER_OPTIONS)
+            self._compiled.setdefault(key, jitted)
         return self._compiled[key]
 
 

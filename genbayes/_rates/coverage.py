@@ -18,9 +18,9 @@ from genbayes._sampling.sampler import Draws, Ensemble, Sampler
 
 MAX_WEIGHTS = 100_000_000
 _POOL_DRAWS = 4000
-_OWN_DRAWS = 800
-_MIN_EFFECTIVE = 200
-_PRECISION = 0.03
+_OWN_DRAWS = 600
+_MIN_EFFECTIVE = 150
+_PRECISION = 0.07
 _MAX_DOUBLINGS = 8
 
 

@@ -16,6 +16,8 @@ from genbayes._sampling.whitening import laplace_scale, on_spectrum, secant_curv
 MAX_PARAMETERS = 2_000
 MAX_GRADIENTS = 200_000_000
 _FEW_ROWS = 30
+# In standard errors. A narrower cloud crosses too few kinks; a wider one blurs the curvature.
+_CLOUD_WIDTH = 1.5
 _NO_VARIABILITY = 1e-9
 _WAY_OUT = "The prior still gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
 
@@ -139,13 +141,10 @@ def _smooth_curvature(loss: Objective, z: np.ndarray, scale: np.ndarray) -> np.n
 def _regressed_curvature(loss: Objective, z: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Lᵀ H L for a kinked loss: the regression of its gradient on a normal cloud round `z`."""
     # The cloud is a quadrature rule, and the same on every call.
-    cloud = np.random.default_rng(0).normal(size=(48 + 8 * len(z), len(z)))
+    cloud = np.random.default_rng(0).normal(size=(24 + 8 * len(z), len(z)))
     cloud = _CLOUD_WIDTH * cloud @ on_spectrum(lambda v: v**-0.5, cloud.T @ cloud / len(cloud))
     change = np.array([loss(z + step)[1] - loss(z - step)[1] for step in cloud @ scale.T])
     return symmetric(np.linalg.lstsq(cloud, change @ scale / 2)[0])
-
-
-_CLOUD_WIDTH = 1.0
 
 
 def godambe(problem: Problem, structure: Structure, rng: np.random.Generator) -> Godambe:

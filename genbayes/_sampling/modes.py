@@ -68,15 +68,18 @@ def minimise(
     return z, value
 
 
-def descend(objective: Objective, z: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, float]:
-    """Minimise a log density well enough to start a chain."""
-    return minimise(objective, z, scale, tolerance=1e-6, max_steps=100 + 3 * len(z))
+def descend(
+    objective: Objective, z: np.ndarray, scale: np.ndarray | None
+) -> tuple[np.ndarray, float]:
+    """Minimise an energy well enough to start a chain, which is sooner if its scale is known."""
+    guess, tolerance = (np.eye(len(z)), 1e-4) if scale is None else (scale, 1e-2)
+    return minimise(objective, z, guess, tolerance=tolerance, max_steps=100 + 3 * len(z))
 
 
-def find_mode(objective: Objective, z: np.ndarray, scale: np.ndarray | None = None) -> Mode:
+def find_mode(objective: Objective, z: np.ndarray) -> Mode:
     """The local minimum below `z`, and the width there."""
-    z, value = descend(objective, z, np.eye(len(z)) if scale is None else scale)
-    scale = np.eye(len(z)) / 10 if scale is None else scale
+    z, value = descend(objective, z, None)
+    scale = np.eye(len(z)) / 10
     for _ in range(5):
         scale, is_curved = laplace_scale(objective, z, scale)
         if np.any(np.linalg.norm(scale, axis=1) < 1e-13 * abs(z)):

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import jax
 from tqdm.auto import tqdm
+
+from genbayes._sampling.numerics import numerics
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ def report_steps(count: int) -> bool:
 
 
 def _in_float64(task: Callable[[Item], Result], item: Item) -> Result:
-    with jax.enable_x64():
+    with numerics():
         return task(item)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -12,6 +11,7 @@ from genbayes._model.dependence import Dependence
 from genbayes._model.target import entry_names
 from genbayes._rates.godambe import godambe, require_full_rank, structure_of
 from genbayes._sampling.keys import seed_of
+from genbayes._sampling.numerics import numerics
 from genbayes._verbs.preparation import prepare
 
 _STEP = 1e-3
@@ -51,7 +51,7 @@ class Estimate:
         return repr(self.summary())
 
 
-@jax.enable_x64()
+@numerics()
 def estimate(
     model: Callable[..., Any],
     *model_args: Any,

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-import jax
 import numpy as np
 
 from genbayes._model.dependence import Dependence
@@ -16,6 +15,7 @@ from genbayes._results.conversion import axis_names
 from genbayes._results.fit import Fit
 from genbayes._results.record import Handle, Record
 from genbayes._sampling.keys import seed_of
+from genbayes._sampling.numerics import numerics
 from genbayes._sampling.workers import Interrupted
 from genbayes._verbs.preparation import prepare
 
@@ -38,7 +38,7 @@ def check_rate(eta: Any) -> None:
         check_eta(eta)
 
 
-@jax.enable_x64()
+@numerics()
 def fit(
     model: Callable[..., Any],
     *model_args: Any,

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -13,6 +12,7 @@ from genbayes._results.fit import Fit
 from genbayes._results.leave_out import held_out_losses
 from genbayes._results.record import Handle
 from genbayes._sampling.keys import seed_of
+from genbayes._sampling.numerics import numerics
 
 _FEWEST_DRAWS = 100
 
@@ -57,7 +57,7 @@ def _require_fit(fit: Any) -> Handle:
     return fit._handle
 
 
-@jax.enable_x64()
+@numerics()
 def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     """The untempered loss of each row under the posterior of all the others.
 
@@ -105,7 +105,7 @@ def _what_is_scored(handle: Handle) -> dict[str, Any]:
     }
 
 
-@jax.enable_x64()
+@numerics()
 def compare(fits: Mapping[str, Fit], *, rng_key: Any = 0) -> pd.DataFrame:
     """A table of leave-one-out losses, best first.
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from genbayes._model.dependence import Dependence
@@ -12,6 +11,7 @@ from genbayes._rates.problem import Selector, check_count, check_option
 from genbayes._rates.sandwich import Sandwich
 from genbayes._rates.sequential import Pass, checked_sequence
 from genbayes._sampling.keys import seed_of
+from genbayes._sampling.numerics import numerics
 from genbayes._verbs.fit import check_rate
 from genbayes._verbs.preparation import prepare
 
@@ -49,7 +49,7 @@ class Prequential:
         )
 
 
-@jax.enable_x64()
+@numerics()
 def prequential(
     model: Callable[..., Any],
     *model_args: Any,
