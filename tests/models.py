@@ -9,8 +9,8 @@ import numpyro
 import numpyro.distributions as dist
 
 import genbayes as gb
+from genbayes._model.building import build_target
 from genbayes._model.sites import Call
-from genbayes._model.target import build_target
 
 fit = partial(gb.fit, progress_bar=False)
 TOY_DATA = np.array([1.0, 2.0, 3.0])

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from genbayes._model import latents
+from genbayes._model.building import prior_terms
 from genbayes._model.observations import first_rows, refuse_observations
 from genbayes._model.sites import Observed, is_data
-from genbayes._model.target import Target, prior_terms
+from genbayes._model.target import Target
 from genbayes._model.tracing import trace
 
 

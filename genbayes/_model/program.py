@@ -114,14 +114,16 @@ class Program:
         """The `data` that `call` takes: the fixed inputs, and what follows from them alone."""
         return [*fixed, *(self.compiled(_prepare)(fixed) if self._parts[0].outvars else ())]
 
+    def select(self, name: str) -> Jaxpr:
+        """The code for one entry of the function's result, from `data` and the inputs."""
+        wanted = set(jax.tree.leaves(self._positions([name])))
+        used = [i in wanted for i in range(self._outputs.num_leaves)]
+        return dce_jaxpr(self._parts[1], used, instantiate=True)[0]
+
     def call(self, data: list[Any], name: str, *inputs: Any) -> Any:
         """One entry of the function's result. For use under `jit`."""
-        positions = self._positions([name])[name]
-        wanted = set(jax.tree.leaves(positions))
-        used = [i in wanted for i in range(self._outputs.num_leaves)]
-        jaxpr, _ = dce_jaxpr(self._parts[1], used, instantiate=True)
-        results = jax.core.eval_jaxpr(jaxpr, (), *data, *jax.tree.leaves(inputs))
-        return jax.tree.unflatten(jax.tree.structure(positions), results)
+        results = jax.core.eval_jaxpr(self.select(name), (), *data, *jax.tree.leaves(inputs))
+        return jax.tree.unflatten(jax.tree.structure(self._positions([name])[name]), results)
 
     def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""

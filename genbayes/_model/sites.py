@@ -33,7 +33,9 @@ class _Screen(Messenger):
                 f"Plate '{msg['name']}' is subsampled, so NUTS would see one random batch and "
                 "not the data. Remove subsample_size, or run gb.tempered(model, eta) under SVI."
             )
-        if msg["type"] != "sample" or not msg["is_observed"] or isinstance(unwrap(msg["fn"]), Unit):
+        if msg["type"] != "sample" or not msg["is_observed"] or msg["value"] is None:
+            return
+        if isinstance(unwrap(msg["fn"]), Unit):
             return
         value = observations.as_observed(msg["name"], msg["value"])
         if not msg["fn"].support.is_discrete:

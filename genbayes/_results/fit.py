@@ -8,7 +8,6 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -27,6 +26,7 @@ from genbayes._results.replication import replicated_data
 from genbayes._results.summary import summarise
 from genbayes._results.width import width_check
 from genbayes._sampling.keys import seed_of
+from genbayes._sampling.numerics import numerics
 
 _PRINTED_ROWS = 40
 _MAX_DERIVED_ENTRIES = 100
@@ -95,7 +95,7 @@ class Fit:
                 "power_scaling": lambda: power_scaling(record, handle),
                 "replicates": lambda: replicated_data(record, handle),
             }
-            with jax.enable_x64():
+            with numerics():
                 self._checks[name] = compute[name]()
         return self._checks[name]
 
@@ -107,7 +107,7 @@ class Fit:
     def _observed(self) -> dict[str, np.ndarray]:
         if isinstance(self._source, Saved):
             return self._source.observed
-        with jax.enable_x64():
+        with numerics():
             return observed_data(self._source)
 
     @property
@@ -118,7 +118,7 @@ class Fit:
 
     @cached_property
     def _plateau_share(self) -> float:
-        with jax.enable_x64():
+        with numerics():
             return plateau_share(self._handle)
 
     @property
@@ -145,7 +145,7 @@ class Fit:
         site that is given observations is still drawn afresh, unless it is a sample site in `scan`.
         """
         target, draws = self._handle.problem.target, self.get_samples()
-        with jax.enable_x64():
+        with numerics():
             call = Call.of(target.call.model, model_args, model_kwargs, target.call.data_sites)
             return predictor(target, call, draws)(draws, np.random.default_rng(seed_of(rng_key)))
 
@@ -160,7 +160,7 @@ class Fit:
             1. Otherwise they go to the group `loss`; use `gb.loo`.
         """
         export = Export(self._record, self._observed)
-        with jax.enable_x64():
+        with numerics():
             rows = export.pointwise(self._handle) if pointwise else {}
         return as_installed_arviz(export.groups() | rows)
 

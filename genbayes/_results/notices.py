@@ -44,9 +44,9 @@ def sampler_notices(table: pd.DataFrame, statistics: dict[str, np.ndarray]) -> l
 
 def width_notices(width: xr.Dataset, rate: str) -> list[str]:
     """Notices for a width that is far off, by more than the noise in measuring it."""
-    table, level = width.to_dataframe(), _FALSE_ALARMS / width.sizes["parameter"]
-    if width.attrs["units"] < _FEWEST_UNITS:
+    if not width or width.attrs["units"] < _FEWEST_UNITS:
         return []
+    table, level = width.to_dataframe(), _FALSE_ALARMS / width.sizes["parameter"]
     freedom = table["effective_units"]
     expected = table["posterior_sd"] ** 2 * (1 - table["prior_share"])
     chance = chi2.cdf(freedom * table["sampling_sd"] ** 2 / expected, freedom)

@@ -51,8 +51,7 @@ def _response(draws: np.ndarray, log_density: np.ndarray) -> dict[str, tuple]:
 def power_scaling(record: Record, handle: Handle) -> xr.Dataset:
     """Each parameter's sensitivity to each factor, and its moments with that factor to a power.
 
-    The prior is the density of the unconstrained parameters. Moments are NaN at a power that
-    importance sampling cannot reach.
+    Moments are NaN at a power that importance sampling cannot reach.
     """
     if len(handle.draws.flat) < FEWEST_DRAWS:
         return xr.Dataset()
@@ -60,6 +59,7 @@ def power_scaling(record: Record, handle: Handle) -> xr.Dataset:
     log_prior = handle.problem.target.log_prior(handle.draws.flat)
     # This is −η Σ ℓᵢ, after any adjustment by `Sandwich`, with no second pass over the rows.
     log_data = -record.statistics["potential_energy"].ravel() - log_prior
+    log_prior -= handle.problem.target.log_jacobian(handle.draws.flat)
     flat = draws.reshape(-1, len(labels))
     responses = [xr.Dataset(_response(flat, factor)) for factor in (log_prior, log_data)]
     return xr.concat(responses, "factor").assign_coords(

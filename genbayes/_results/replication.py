@@ -5,9 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
+from genbayes._model.building import build_target
 from genbayes._model.observations import broadcasts_to
 from genbayes._model.simulation import predictor
-from genbayes._model.target import Target, build_target
+from genbayes._model.target import Target
 from genbayes._results.record import Handle, Record
 
 _REPLICATES = 100

@@ -7,6 +7,7 @@ from genbayes._model.dependence import Design
 from genbayes._results.record import Handle
 
 _DRAWS = 2000
+_FEWEST_DRAWS = 100
 _MAX_ENTRIES = 25_000_000
 
 
@@ -22,6 +23,10 @@ def influences(handle: Handle, z: np.ndarray, values: np.ndarray) -> np.ndarray:
             total += np.concatenate(pending).T @ centred[done : done + count]
             done, pending = done + count, []
     return np.where(counts[:, None] > 0, handle.eta * total / len(z), 0)
+
+
+def _centre(design: Design, c: np.ndarray) -> np.ndarray:
+    return np.where(design.counts[:, None] > 0, c - design.counts @ c / design.num_rows, 0)
 
 
 def _neighbour_correlation(c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,30 +53,40 @@ def width_check(handle: Handle) -> xr.Dataset:
     """
     problem, z = handle.problem, handle.thinned(_DRAWS)
     target, design = problem.target, problem.design
+    if len(z) < _FEWEST_DRAWS:
+        return xr.Dataset()
     count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, target.size))
     checked = np.linspace(0, target.size - 1, count).astype(int)
     centred = z - z.mean(0)
-    basis = centred.T @ centred[:, checked] / len(z)
     variance = centred[:, checked].var(0)
+    # Monte Carlo noise would inflate any square, so each is a product of two halves of the draws.
+    halves = np.array_split(np.arange(len(z)), 2)
+    bases = [centred[half].T @ centred[half][:, checked] / len(half) for half in halves]
 
     # By Stein's identity, Cov(∇ energy, θ) is the identity; the prior's part of it is its share.
     pull = -target.prior_gradients(z)
-    prior_share = np.clip(np.mean((pull @ basis) * centred[:, checked], 0) / variance, 0, 1)
+    shares = [
+        np.mean((pull[half] @ basis) * centred[half][:, checked], 0) / variance
+        for half, basis in zip(halves, bases[::-1], strict=True)
+    ]
+    prior_share = np.clip(np.mean(shares, 0), 0, 1)
     fitted = np.clip(target.size - np.sum(pull * centred) / len(z), 0, target.size)
 
-    c = influences(handle, z, z[:, checked])
-    c = np.where(design.counts[:, None] > 0, c - design.counts @ c / design.num_rows, 0)
-    eta, warp = handle.eta, handle.tempering.warp
-    pushed = basis if warp is None else warp.matrix @ warp.matrix @ basis
-    simulate = problem.simulated_gradients(z.mean(0), eta * pushed, np.random.default_rng(0))
-    sampling = design.correction(fitted) * design.variances(c, simulate)
+    first, second = (influences(handle, z[half], z[half][:, checked]) for half in halves)
+    c, noise = _centre(design, first + second) / 2, _centre(design, first - second) / 2
+    warp, basis = handle.tempering.warp, handle.eta * np.mean(bases, 0)
+    basis = basis if warp is None else warp.matrix @ warp.matrix @ basis
+    simulate = problem.simulated_gradients(z.mean(0), basis, np.random.default_rng(0))
+    measured = design.variances(c, simulate)
+    signal = np.maximum(1 - design.variances(noise, lambda: np.zeros((2, count))) / measured, 0)
+    sampling = design.correction(fitted) * signal * measured
     sums, repeats = design.contributions(c)
     variables = {
         "posterior_sd": np.sqrt(variance),
         "sampling_sd": np.sqrt(sampling),
         "prior_share": prior_share,
         "ratio": np.sqrt(sampling / variance + prior_share),
-        "effective_units": (repeats @ sums**2) ** 2 / (repeats @ sums**4),
+        "effective_units": (signal * (repeats @ sums**2)) ** 2 / (repeats @ sums**4),
     }
     if type(design) is Design and not handle.has_counts and design.num_rows > 2:
         correlation, score = _neighbour_correlation(c[design.counts > 0])

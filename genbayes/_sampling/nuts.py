@@ -12,8 +12,9 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.util import ParamInfo
 
+from genbayes._model.energy import total_loss
 from genbayes._model.program import Program
-from genbayes._model.target import Target, Tempering, Warp, total_loss
+from genbayes._model.target import Target, Tempering, Warp
 from genbayes._sampling.keys import key_at
 from genbayes._sampling.whitening import stretch
 from genbayes._sampling.workers import Interrupted, report_steps
@@ -66,7 +67,7 @@ def _advance(
     program: Program,
     max_tree_depth: int,
     data: list[Any],
-    posterior: tuple[jax.Array, Warp | None, jax.Array, jax.Array],
+    posterior: tuple[Any, Warp | None, jax.Array, jax.Array],
     state: jax.Array,
     controls: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -74,14 +75,14 @@ def _advance(
 
     Values travel in a few flat arrays, because XLA compiles one kernel for each array.
     """
-    weights, warp, origin, scale = posterior
+    bound, warp, origin, scale = posterior
     seed, first, stop, budget, tune = controls
     size = len(origin)
 
     def potential(u: jax.Array) -> jax.Array:
         z = origin + stretch(scale, u)
-        terms, _ = program.call(data, "terms", z if warp is None else warp(z))
-        return total_loss(weights, terms) - program.call(data, "log_prior", z)
+        loss = total_loss(program, data, bound, z if warp is None else warp(z))
+        return loss - program.call(data, "log_prior", z)
 
     # Traced once, though the first step and the leapfrog both use it.
     potential = jax.jit(potential)
@@ -132,7 +133,10 @@ class Nuts:
         if warp is None and size <= _FREE_WARP_SIZE:
             warp = Warp(np.zeros(size), np.eye(size))
         advance = self.target.traced.program.compiled(_advance, self.max_tree_depth)
-        posterior = tempering.weights, warp, leg.chain.z, leg.scale
+        bound = self.target.bind(
+            tempering.weights, leg.chain.z if warp is None else warp(leg.chain.z)
+        )
+        posterior = bound, warp, leg.chain.z, leg.scale
         log_step = np.log(leg.chain.step_size)
         tuning = [log_step, log_step, 0, 0, log_step]
         state = np.hstack([np.zeros(2 * size + 1), self.target_accept_prob, tuning])

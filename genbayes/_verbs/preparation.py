@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from genbayes._model.arguments import check_indexes
+from genbayes._model.building import build_target
 from genbayes._model.checks import check_gradients, usable_starts
 from genbayes._model.dependence import Dependence, design_of
+from genbayes._model.indexing import check_ranges
 from genbayes._model.inversion import strategy_points
 from genbayes._model.simulation import random_keys
 from genbayes._model.sites import Call
-from genbayes._model.target import build_target
 from genbayes._rates.problem import Problem, check_count
 from genbayes._sampling.nuts import Nuts
 from genbayes._sampling.sampler import Sampler
@@ -60,6 +61,7 @@ def prepare(
     probes = candidates[::10]
     if init_strategy is not None:
         candidates = strategy_points(target, init_strategy, random_keys(rng, _TRIES))
+    check_ranges(target.traced, candidates[0])
     starts = usable_starts(target, candidates, num_starts)
     design = design_of(target, dependence, counts, starts[0])
     check_gradients(target, np.vstack([starts, probes]))

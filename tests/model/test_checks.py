@@ -39,6 +39,11 @@ def gap_in_a_prior(theta):
     gb.loss_factor("y", SQUARED, theta, obs=TOY_DATA)
 
 
+def groups_from_one(theta):
+    effects = numpyro.sample("effects", dist.Normal(theta).expand([3]))
+    gb.loss_factor("y", SQUARED, effects[np.array([1, 2, 3])], obs=TOY_DATA)
+
+
 def root_of_zero(theta):
     gb.loss_factor("y", SQUARED, jnp.sqrt(theta**2 * np.zeros(3)), obs=TOY_DATA)
 
@@ -54,6 +59,7 @@ def root_of_zero(theta):
         (handlers.mask(gap_in_a_likelihood, False), "Every row is masked"),
         (gap_in_a_scan, r"'y' observes NaN.*row 1"),
         (gap_in_a_prior, "prior at site 'other'"),
+        (groups_from_one, "index 3 in an array of length 3"),
         (root_of_zero, r"gradient with respect to \['theta'\]"),
     ],
 )

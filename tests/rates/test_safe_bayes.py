@@ -80,7 +80,7 @@ COUNTS, LABELS = np.arange(40) % 3, np.arange(40) % 8
     ("options", "shuffles", "groups"),
     [
         ({"counts": COUNTS}, 0, np.repeat(Y, COUNTS)[:, None]),
-        ({"dependence": gb.Clusters(LABELS)}, 0, [Y[LABELS == k] for k in range(8)]),
+        ({"dependence": gb.Clusters(LABELS)}, 0, [Y[k == LABELS] for k in range(8)]),
         ({"dependence": gb.Serial()}, 3, Y[:, None]),
     ],
 )

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from numpyro.contrib.control_flow import scan
 
+import genbayes as gb
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, fit, line_data, regression, toy
 
@@ -51,6 +52,17 @@ def test_a_likelihood_predicts_untempered_draws(obs):
     assert_moments(predicted["y"].reshape(4, 1000, -1), 1.2, np.sqrt(1.4))
     np.testing.assert_array_equal(result.predict(obs)["y"], predicted["y"])
     assert not np.any(result.predict(obs, rng_key=1)["y"] == predicted["y"])
+
+
+@pytest.mark.parametrize("obs", [None, TOY_DATA])
+def test_a_score_predicts_draws_from_its_quote(obs):
+    def model(y):
+        q = dist.Normal(numpyro.sample("theta", dist.Normal(0, 1)))
+        with numpyro.plate("rows", 3):
+            gb.score_factor("y", gb.rules.Hyvarinen(), q, obs=y)
+
+    predicted = fit(model, TOY_DATA, eta=0.5).predict(obs)["y"]
+    assert_moments(predicted.reshape(4, 1000, 3), 1.2, np.sqrt(1.4))
 
 
 def test_a_longer_scan_forecasts_from_the_fitted_latents():

@@ -7,6 +7,7 @@ from numpyro.infer import init_to_value
 from scipy import stats
 
 import genbayes as gb
+from genbayes._results.notices import width_notices
 from genbayes._sampling import nuts
 from genbayes._sampling.whitening import rescale
 from tests.assertions import assert_moments
@@ -78,14 +79,16 @@ def test_draws_depend_on_the_key_and_not_on_where_calls_end(monkeypatch):
 
 def test_many_parameters_need_no_dense_matrix():
     sd = np.geomspace(1e-2, 1e2, 1000)
+    y = np.random.default_rng(0).normal(0, 2**0.5, 1000)
 
     def model():
         theta = numpyro.sample("theta", dist.Normal(0, sd))
-        numpyro.sample("y", dist.Normal(theta, sd), obs=2 * sd)
+        numpyro.sample("y", dist.Normal(theta, sd), obs=y * sd)
 
     result = fit(model, eta=1, num_chains=2, num_samples=300, num_warmup=200)
     assert result._handle.draws.ensemble.scale.ndim == 1
-    whitened = (draws_of(result, "theta") / sd - 1) * 2**0.5
+    assert not width_notices(result._width, "fixed")
+    whitened = (draws_of(result, "theta") / sd - y / 2) * 2**0.5
     assert_moments(np.sum(whitened**2, axis=2), *np.array(stats.chi2.stats(1000)) ** [1, 0.5])
 
 

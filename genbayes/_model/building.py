@@ -1,0 +1,139 @@
+"""Tracing a model into a `Target`."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from genbayes._model import latents
+from genbayes._model.latents import Layout
+from genbayes._model.sites import Call, Observed, field_of, is_data
+from genbayes._model.target import Axes, DataSite, Target
+from genbayes._model.tempering import Site
+from genbayes._model.tracing import run_abstractly, trace
+
+
+def _survey(call: Call) -> tuple[Layout, dict[str, np.ndarray]]:
+    """The layout of the latent sites, and the observation of each single field or network."""
+    layout: Layout = {}
+    fields = {}
+
+    def run() -> None:
+        sites, notes = call.run(partial(latents.discover, layout))
+        layout.update(latents.with_full_names(layout, notes))
+        for name, site in sites.items():
+            if is_data(site) and field_of(site) and isinstance(site["fn"].observed, np.ndarray):
+                fields[name] = site["fn"].observed
+
+    run_abstractly(run)
+    if not any(latent.span.stop for latent in layout.values()):
+        raise ValueError("The model has no parameters. Give each a prior with numpyro.sample.")
+    return layout, fields
+
+
+def prior_terms(sites: dict[str, Site], jacobians: dict[str, Any]) -> dict[str, jax.Array]:
+    """The log density of each site that is not data."""
+    terms = {}
+    for name, site in sites.items():
+        if site["type"] != "sample" or is_data(site):
+            continue
+        if site["is_observed"]:
+            density = -Observed(site).losses
+        else:
+            density = site["fn"].log_prob(site["value"])
+        density = density if site["scale"] is None else site["scale"] * density
+        terms[name] = jnp.sum(density) + jnp.sum(jacobians.get(name, 0.0))
+    return terms
+
+
+def _assign_rows(data: list[Observed]) -> list[DataSite]:
+    if not data:
+        raise ValueError(
+            "The model has no data: no loss_factor, score_factor or sample site has obs=, or "
+            "data_sites is empty. Check that the observations reach the model."
+        )
+    blocks: dict[Hashable, slice] = {}
+    for site in data:
+        if 0 in site.shape:
+            raise ValueError(f"Site '{site.name}' has no rows. Check any filter on the data.")
+        start = max((block.stop for block in blocks.values()), default=0)
+        length = 1 if site.axis is None else site.shape[site.axis]
+        blocks.setdefault(site.rows_key, slice(start, start + length))
+    return [
+        DataSite(
+            site.name,
+            site.kind,
+            site.label,
+            blocks[site.rows_key],
+            site.is_serial,
+            is_scaled=site.scale is not None,
+            is_masked=site.kept is not None,
+            is_custom=getattr(site.site["fn"], "is_custom", False),
+            field=field_of(site.site),
+        )
+        for site in data
+    ]
+
+
+def _join(data: list[Observed], values: list[jax.Array]) -> jax.Array:
+    """Sum the sites that share rows, and put the other rows after them."""
+    blocks: dict[Hashable, jax.Array] = {}
+    for site, value in zip(data, values, strict=True):
+        key = site.rows_key
+        blocks[key] = blocks[key] + value if key in blocks else value
+    return jnp.concatenate(list(blocks.values()))
+
+
+def _axes(site: Site, value: Any, event_dim: int) -> Axes:
+    shape = jnp.shape(value)
+    plates = {plate.dim - event_dim: plate for plate in site["cond_indep_stack"]}
+    # A deterministic site is not broadcast to its plates.
+    return Axes(
+        shape,
+        {i: p.name for i, p in plates.items() if shape[i:][:1] == (p.size,) and -i <= len(shape)},
+    )
+
+
+def build_target(call: Call) -> Target:
+    """Trace the model. This computes nothing, and compiles nothing."""
+    layout, fields = _survey(call)
+    latent_names = [latent.name for latent in layout.values()]
+    data_sites: list[DataSite] = []
+    axes = {}
+
+    def evaluate(fields: dict[str, jax.Array], z: jax.Array) -> dict[str, Any]:
+        sites, jacobians = call.run(partial(latents.constrain, layout, z))
+        data = [Observed(site, fields.get(name)) for name, site in sites.items() if is_data(site)]
+        data_sites[:] = _assign_rows(data)
+        terms = [site.by_row(site.terms) for site in data]
+        recorded = [n for n in sites if n in latent_names or sites[n]["type"] == "deterministic"]
+        for name in recorded:
+            event = sites[name]["fn"].event_dim if name in latent_names else 0
+            axes[name] = _axes(sites[name], sites[name]["value"], event)
+        for site in data:
+            event = max(jnp.ndim(site.value) - len(site.shape), 0)
+            axes[site.name] = _axes(site.site, site.value, event)
+        return {
+            "log_prior": sum(prior_terms(sites, jacobians).values()),
+            "log_jacobian": sum(jnp.sum(value) for value in jacobians.values()),
+            "terms": (_join(data, terms), jnp.stack([jnp.sum(rows) for rows in terms])),
+            "losses": _join(data, [site.by_row(site.losses) for site in data]),
+            # JAX sorts the keys of a dict, whereas users expect the order of the model.
+            "parameters": [{name: sites[name]["value"]} for name in latent_names],
+            "values": [{name: jnp.asarray(sites[name]["value"])} for name in recorded],
+            "active": _join(data, [site.by_row(1.0 * site.mask) for site in data]),
+            "observed": [(site.value, site.weight, site.mask) for site in data],
+            "coupling": jnp.stack([site.coupling() for site in data]),
+        }
+
+    z = np.zeros(max(latent.span.stop for latent in layout.values()))
+    traced = trace(evaluate, fields, z, hot=("log_prior", "terms"))
+    return Target(call, layout, data_sites, axes, traced, _rebuild)
+
+
+def _rebuild(call: Call, fields: dict[str, np.ndarray]) -> Target:
+    with jax.enable_x64():
+        return build_target(call).with_fields(fields)
