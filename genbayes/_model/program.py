@@ -84,7 +84,7 @@ class Program:
 
     def __init__(self, jaxpr: Jaxpr, num_fixed: int, outputs: Any, hot: Sequence[str]) -> None:
         self._jaxpr, self._num_fixed, self._hot = jaxpr, num_fixed, hot
-        self._outputs = jax.tree.structure(outputs)
+        self._outputs: Any = jax.tree.structure(outputs)
         self._key = _fingerprint(jaxpr), num_fixed, self._outputs
         self._hash = hash(self._key)
         self._compiled: dict[Hashable, Any] = {}

@@ -80,7 +80,7 @@ def _largest(atoms: Sequence[Any]) -> int:
 
 @lru_cache(maxsize=16)
 def split(program: Program) -> Split | None:
-    """The row losses as a quadratic in a few features, if they are one and are worth compressing."""
+    """The row losses as a quadratic in a few features, if they are one and that would pay."""
     jaxpr = program.select("terms")
     *data, z = jaxpr.invars
     small, varying, head, tail = {z}, {z}, [], []
@@ -134,7 +134,7 @@ def expand(
 
 
 def is_well_conditioned(curvature: Any) -> bool:
-    """Summing products of the data squares their condition number, which near collinearity ruins."""
+    """Whether the form is accurate: summing products of data squares their condition number."""
     matrix = np.asarray(curvature)
     used = np.any(matrix != 0, axis=0)
     matrix = matrix[np.ix_(used, used)]

@@ -27,9 +27,9 @@ def _fresh(site: Site, key: jax.Array) -> Any:
     """What an observed site predicts, rather than what it was told; None if it cannot say."""
     fn, observed = site["fn"], site["value"]
     if isinstance(fn, Factor):
-        fn, observed, act = simulator(fn.quote), fn.observed, fn.act
-        if fn is None:
-            return act
+        if (source := simulator(fn.quote)) is None:
+            return fn.act
+        fn, observed = source, fn.observed
     elif isinstance(unwrap(fn), Unit):
         return None
     elif site["infer"].get("role") == "prediction" or "_scan_current_index" in site["infer"]:

@@ -1,6 +1,6 @@
 """Running a model once, and reading each observed site as losses arranged in rows."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +56,7 @@ class Call:
 
     @classmethod
     def of(
-        cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None, data_sites: Any
+        cls, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, data_sites: Any
     ) -> "Call":
         if not callable(model):
             raise TypeError(f"The first argument must be a NumPyro model, not {model!r}.")

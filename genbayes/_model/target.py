@@ -112,7 +112,7 @@ class Target:
         return [site.name for site in self.latents if coordinates[site.span].any()]
 
     def bind(self, weights: np.ndarray, z: np.ndarray) -> Any:
-        """Row weights as compiled code takes them: a quadratic form round `z`, where there is one."""
+        """Row weights as compiled code takes them: if possible, a quadratic form round `z`."""
         program = self.traced.program
         if quadratic.split(program) is None:
             return jax.device_put(weights)

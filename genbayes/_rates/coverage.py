@@ -13,6 +13,7 @@ from genbayes._model.simulation import simulated_targets
 from genbayes._model.target import Target, Tempering
 from genbayes._rates.godambe import Godambe, godambe, structure_of
 from genbayes._rates.problem import Choice, Problem, Selector, check_count
+from genbayes._sampling.keys import new_seed
 from genbayes._sampling.reweighting import effective_size, relative_weights
 from genbayes._sampling.sampler import Draws, Ensemble, Sampler
 
@@ -168,7 +169,7 @@ class _Bootstrap:
         eta, sampler = self.information.eta * 2**power, self.problem.sampler
         pool, near = self._pool(int(np.floor(power + 0.5)) - 1)
         below, effective = pool.reweighted(eta)
-        failed = np.flatnonzero(effective < _MIN_EFFECTIVE)
+        failed = np.flatnonzero(effective < _MIN_EFFECTIVE).tolist()
 
         def is_served(index: int) -> bool:
             # Weights may raise a rate, but lowering it would ask for draws that were never made.
@@ -179,8 +180,7 @@ class _Bootstrap:
 
         missing = [index for index in failed if not is_served(index)]
         tasks = [
-            (sampler.on(self.targets[i]), self.weights[i], self.rng.integers(2**63))
-            for i in missing
+            (sampler.on(self.targets[i]), self.weights[i], new_seed(self.rng)) for i in missing
         ]
         lower = eta / (1 + 1 / np.sqrt(self.problem.target.size))
         draw = partial(_sample_replicate, lower, self.information.z, near._replace(mode=None))

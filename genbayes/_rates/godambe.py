@@ -196,9 +196,10 @@ def refuse_few_units(problem: Problem, size: int) -> NoReturn:
         "Use fewer parameters, or one rate for all: gb.fit(..., eta=gb.InformationMatching())."
     )
     raise ValueError(
-        f"J is singular: {design.num_units:,} independent {design.unit} cannot measure the sampling "
-        f"spread of {size} parameters. That needs more {design.unit} than parameters, and no "
-        f"parameter that belongs to one alone. {way_out if design.num_units > 1 else _WAY_OUT}"
+        f"J is singular: {design.num_units:,} independent {design.unit} cannot measure the "
+        f"sampling spread of {size} parameters. That needs more {design.unit} than parameters, "
+        f"and no parameter that belongs to one alone. "
+        f"{way_out if design.num_units > 1 else _WAY_OUT}"
     )
 
 

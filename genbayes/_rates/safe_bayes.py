@@ -9,9 +9,21 @@ import xarray as xr
 from genbayes._rates.information_matching import InformationMatching
 from genbayes._rates.problem import Choice, Problem, Selector, check_count, check_option
 from genbayes._rates.sequential import Pass, checked_sequence
+from genbayes._sampling.keys import new_seed
 
 MAX_GRID = 200
 MAX_SHUFFLES = 100
+
+
+def _checked_grid(grid: Iterable[float]) -> tuple[float, ...]:
+    rates = np.array(list(grid) if np.iterable(grid) else grid, float)
+    is_list = rates.ndim == 1 and 0 < len(rates) <= MAX_GRID
+    if not (is_list and np.all((rates > 0) & (rates < np.inf))):
+        raise ValueError(
+            f"grid must list from 1 to {MAX_GRID} positive, finite rates, such as [1, 0.5, 0.25], "
+            f"not {np.array2string(rates, threshold=8)}."
+        )
+    return tuple(dict.fromkeys(rates.tolist()))
 
 
 @dataclass(frozen=True)
@@ -57,17 +69,7 @@ class SafeBayes(Selector):
         if self.start is not None:
             check_count("start", self.start, 0)
         if self.grid is not None:
-            grid = np.array(list(self.grid) if np.iterable(self.grid) else [], float)
-            if not (
-                grid.ndim == 1
-                and 0 < len(grid) <= MAX_GRID
-                and np.all((grid > 0) & (grid < np.inf))
-            ):
-                raise ValueError(
-                    f"grid must list from 1 to {MAX_GRID} positive, finite rates, such as "
-                    f"[1, 0.5, 0.25], not {np.array2string(grid, threshold=8) if grid.size else self.grid}."
-                )
-            object.__setattr__(self, "grid", tuple(dict.fromkeys(grid.tolist())))
+            object.__setattr__(self, "grid", _checked_grid(self.grid))
 
     def _start(self, problem: Problem) -> int:
         size, units = problem.target.size, problem.design.num_units
@@ -91,7 +93,7 @@ class SafeBayes(Selector):
             problem, orders[0], self.variant, self._start(problem), "SafeBayes"
         )
         grid = self._grid(problem, rng)
-        passes = [Pass(eta, order, rng.integers(2**63)) for eta in grid for order in orders]
+        passes = [Pass(eta, order, new_seed(rng)) for eta in grid for order in orders]
         costs = problem.sampler.workers.map(sequence.run, passes, label="Safe-Bayes")
         totals = np.reshape([cost.pointwise.sum() for cost in costs], (len(grid), -1)).mean(1)
         variances = np.reshape([cost.variance for cost in costs], (len(grid), -1)).sum(1)
@@ -106,10 +108,8 @@ class SafeBayes(Selector):
             coords={"eta": grid},
             attrs={"variant": self.variant, "start": sequence.start, "shuffles": shuffles},
         )
-        notices = ()
-        if eta == grid.min() < grid.max():
-            notices = (
-                f"Safe-Bayes chose eta = {eta:.3g}, at the bottom of its grid, so a smaller rate "
-                f"may predict better. Extend it: gb.SafeBayes(grid={eta:.3g} * 0.5 ** np.arange(8)).",
-            )
-        return Choice(eta, evidence, notices)
+        at_bottom = (
+            f"Safe-Bayes chose eta = {eta:.3g}, at the bottom of its grid, so a smaller rate may "
+            f"predict better. Extend it: gb.SafeBayes(grid={eta:.3g} * 0.5 ** np.arange(8))."
+        )
+        return Choice(eta, evidence, (at_bottom,) if eta == grid.min() < grid.max() else ())

@@ -159,7 +159,7 @@ class Sequence:
         if self.variant == "predictive":
             # Early on, few draws from a vague posterior come near the next row.
             useful = effective_size(relative_weights(-losses[:, 0]))
-            wanted = max(wanted, min(len(losses) * 100 / max(useful, 1), _MAX_DRAWS))
+            wanted = max(wanted, min(len(losses) * 100 / max(float(useful), 1), _MAX_DRAWS))
         return int(wanted)
 
     def _segment(
@@ -170,7 +170,7 @@ class Sequence:
         ensemble: Ensemble,
         rng: np.random.Generator,
     ) -> tuple[Path, np.ndarray, Costs]:
-        """Draws after `done` steps, the costs that they can reach, and their weights after those."""
+        """Draws after `done` steps, the costs within their reach, and their weights after."""
         sampler, total = self.problem.sampler, one.steps.shape[0]
         ahead = one.steps[done : min(done + int(np.clip(done, 32, _MAX_LOOKAHEAD)), total)]
         paths, losses, wanted = [], np.zeros((0, ahead.shape[0])), self.min_draws

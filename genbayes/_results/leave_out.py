@@ -12,6 +12,7 @@ from genbayes._model.dependence import Folds
 from genbayes._model.target import Tempering
 from genbayes._rates.sequential import check_refits, has_private_latents
 from genbayes._results.record import Handle
+from genbayes._sampling.keys import new_seed
 from genbayes._sampling.reweighting import pareto_smooth
 
 _BLOCK_ENTRIES = 20_000_000
@@ -107,8 +108,7 @@ def held_out_losses(handle: Handle, folds: Folds, rng: np.random.Generator) -> H
         plain = problem.sampler.sample(problem.at(handle.eta), rng, num_samples=1000, num_chains=4)
         reference = plain.flat.mean(0)
     tasks = [
-        (folds.dropped[[i]], folds.scored[[i]], rng.integers(2**63))
-        for i in np.flatnonzero(refitted)
+        (folds.dropped[[i]], folds.scored[[i]], new_seed(rng)) for i in np.flatnonzero(refitted)
     ]
     refit = partial(_refit, handle, reference)
     losses[refitted] = problem.sampler.workers.map(refit, tasks, label="Refits" if tasks else None)

@@ -38,7 +38,7 @@ _SPLITMIX = define_prng_impl(
     seed=lambda seed: _as_key(seed.astype(jnp.uint64)),
     split=lambda key, shape: _as_key(_outputs(key, shape)),
     random_bits=lambda key, width, shape: _outputs(key, shape).astype(f"uint{width}"),
-    fold_in=lambda key, data: _as_key(_output(_outputs(key, ()), data)),
+    fold_in=lambda key, data: _as_key(_output(_outputs(key, ()), jnp.asarray(data))),
     name="splitmix64",
     tag="splitmix",
 )
@@ -52,6 +52,11 @@ def seed_of(rng_key: Any) -> int:
     if words.dtype.kind not in "iu" or words.shape not in ((), (2,), (4,)) or np.any(words < 0):
         raise ValueError(f"rng_key must be one JAX key or an integer, 0 or more, not {rng_key!r}.")
     return sum(int(word) << 32 * i for i, word in enumerate(words.ravel()[::-1]))
+
+
+def new_seed(rng: np.random.Generator) -> int:
+    """The seed of a task, drawn before it starts so that no result depends on where it runs."""
+    return int(rng.integers(2**63))
 
 
 def key_at(seed: jax.Array, index: jax.Array) -> jax.Array:

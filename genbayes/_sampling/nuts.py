@@ -26,6 +26,10 @@ _SECONDS_PER_CALL = 0.25
 _FREE_WARP_SIZE = 64
 
 
+# The packed state, a row for each step taken, and the counts of steps and of leapfrogs.
+Carry = tuple[jax.Array, jax.Array, jax.Array]
+
+
 class Chain(NamedTuple):
     z: np.ndarray
     step_size: float
@@ -70,7 +74,7 @@ def _advance(
     posterior: tuple[Any, Warp | None, jax.Array, jax.Array],
     state: jax.Array,
     controls: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> Carry:
     """Take steps until `stop`, or until the leapfrog budget is spent.
 
     Values travel in a few flat arrays, because XLA compiles one kernel for each array.
@@ -89,7 +93,7 @@ def _advance(
     init_kernel, sample_kernel = hmc(potential)
     _, update_step_size = dual_averaging()
 
-    def step(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(carry: Carry) -> Carry:
         state, rows, counts = carry
         u, gradient, rest = jnp.split(state, [size, 2 * size])
         energy, target_accept_prob, *tuning = rest

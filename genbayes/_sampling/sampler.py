@@ -9,6 +9,7 @@ import numpy as np
 
 from genbayes._model.target import Target, Tempering
 from genbayes._sampling import modes
+from genbayes._sampling.keys import new_seed
 from genbayes._sampling.modes import Mode
 from genbayes._sampling.nuts import Chain, Leg, Nuts, Path
 from genbayes._sampling.whitening import rescale, stretch
@@ -128,11 +129,7 @@ class Sampler:
         tune: bool,
         on_steps: Callable[[int], Any] = lambda count: None,
     ) -> tuple[Ensemble, list[Path]]:
-        seeds = rng.integers(2**63, size=len(ensemble.chains))
-        legs = [
-            Leg(c, ensemble.scale, steps, s, tune)
-            for c, s in zip(ensemble.chains, seeds, strict=True)
-        ]
+        legs = [Leg(chain, ensemble.scale, steps, new_seed(rng), tune) for chain in ensemble.chains]
         paths = self.workers.map(partial(self.nuts.run, tempering), legs, on_steps=on_steps)
         return ensemble._replace(chains=[path.end for path in paths]), paths
 

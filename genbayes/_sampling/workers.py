@@ -86,13 +86,14 @@ class Workers:
 
         count = len(items) if on_steps else os.cpu_count()
         with ThreadPoolExecutor(count) as threads, self.bar(label, len(items)) as bar:
-            submit: Callable[[Item], Future[Result]] = partial(threads.submit, supervised)
+            pool: Executor = threads
+            run: Callable[[Item], Any] = supervised
             if self.executor is not None:
-                submit = partial(self.executor.submit, _in_float64, task)
+                pool, run = self.executor, partial(_in_float64, task)
             futures: list[Future[Result]] = []
             try:
                 for item in items:
-                    futures.append(submit(item))
+                    futures.append(pool.submit(run, item))
                     futures[-1].add_done_callback(lambda _: bar.update())
                 return [future.result() for future in futures]
             except BaseException as error:

@@ -10,7 +10,7 @@ from genbayes._model.dependence import Dependence
 from genbayes._rates.problem import Selector, check_count, check_option
 from genbayes._rates.sandwich import Sandwich
 from genbayes._rates.sequential import Pass, checked_sequence
-from genbayes._sampling.keys import seed_of
+from genbayes._sampling.keys import new_seed, seed_of
 from genbayes._sampling.numerics import numerics
 from genbayes._verbs.fit import check_rate
 from genbayes._verbs.preparation import prepare
@@ -125,6 +125,6 @@ def prequential(
     sequence = checked_sequence(problem, steps, variant, start, "prequential")
     rate = eta._choose(problem, rng).eta if isinstance(eta, Selector) else float(eta)  # type: ignore[arg-type]
     run = replace(sequence, min_draws=num_samples).run
-    passes = [Pass(rate, steps, rng.integers(2**63))]
+    passes = [Pass(rate, steps, new_seed(rng))]
     (costs,) = problem.sampler.workers.map(run, passes, label="Prequential")
     return Prequential(costs.pointwise, float(np.sqrt(costs.variance)), start, rate)

@@ -69,7 +69,7 @@ def test_other_losses_are_left_alone(model, args):
 def test_the_posterior_is_exact_even_if_the_covariates_are_nearly_collinear(offset):
     result = fit(
         regression,
-        X + [0, offset],
+        np.add(X, [0, offset]),
         Y,
         eta=0.5,
         model_kwargs={"prior_sd": 1e12},

@@ -21,7 +21,7 @@ def about(topic, notices):
     ("topic", "draws", "divergences"),
     [
         ("diverged", NOISE, 1),
-        ("R-hat", NOISE + [[0], [0], [0], [0.5]], 0),
+        ("R-hat", np.add(NOISE, [[0], [0], [0], [0.5]]), 0),
         ("ESS", np.repeat(NOISE[:, :50], 20, axis=1), 0),
         ("ESS", NOISE[:, :3], 0),
     ],
