@@ -42,15 +42,17 @@ def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.
     return jnp.hstack([value, gradient, extras])
 
 
-def slopes(program: Program, data: list[Any], inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+def slopes(
+    program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
+) -> jax.Array:
     """The derivative of every row at one point, along each of a batch of directions."""
     points, directions = inputs
-    along = partial(jax.jvp, lambda z: program.call(data, "terms", z)[0], (points[0],))
+    along = partial(jax.jvp, lambda z: program.call(data, name, z)[0], (points[0],))
     return jax.vmap(lambda direction: along((direction,))[1])(directions)
 
 
-def prior_gradients(program: Program, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:
-    return jax.vmap(jax.grad(partial(program.call, data, "log_prior")))(*inputs)
+def gradients(program: Program, name: str, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:
+    return jax.vmap(jax.grad(partial(program.call, data, name)))(*inputs)
 
 
 def output(program: Program, name: str, data: list[Any], z: jax.Array) -> Any:

@@ -87,6 +87,7 @@ class Program:
         self._outputs: Any = jax.tree.structure(outputs)
         self._key = _fingerprint(jaxpr), num_fixed, self._outputs
         self._hash = hash(self._key)
+        self._batch_sizes: dict[str, int] = {}
         self._compiled: dict[Hashable, Any] = {}
 
     def __hash__(self) -> int:
@@ -104,11 +105,14 @@ class Program:
         hot = [self._jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(self._hot))]
         return _hoist(self._jaxpr, self._num_fixed, hot)
 
-    @cached_property
-    def batch_size(self) -> int:
-        """How many inputs to evaluate at once, so that no intermediate array is large."""
-        sizes = [v.aval.size for eqn in self._parts[1].eqns for v in eqn.outvars]  # type: ignore[attr-defined]
-        return int(np.clip(_BATCH_ELEMENTS // max([1, *sizes]), 1, 128))
+    def batch_size(self, name: str) -> int:
+        """For how many inputs to evaluate an entry at once, so that no array grows large."""
+        if name not in self._batch_sizes:
+            jaxpr = self.select(name)
+            arrays: list[Any] = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
+            largest = max([1, *(array.aval.size for array in arrays)])
+            self._batch_sizes[name] = int(np.clip(_BATCH_ELEMENTS // largest, 1, 128))
+        return self._batch_sizes[name]
 
     def prepare(self, fixed: list[Any]) -> list[Any]:
         """The `data` that `call` takes: the fixed inputs, and what follows from them alone."""
@@ -161,18 +165,19 @@ class Traced:
         fixed = jax.device_put(jax.tree.leaves([self.constants, self.replaceable]))
         return self.program.prepare(fixed)
 
-    def batches(self, function: Callable[..., Any], *inputs: Any) -> Iterator[Any]:
-        """`function(data, inputs)` over slices of the inputs' first axis, all of one size."""
-        total, size = len(jax.tree.leaves(inputs)[0]), self.program.batch_size
+    def batches(self, function: Callable[..., Any], name: str, *inputs: Any) -> Iterator[Any]:
+        """`function(program, name, data, inputs)` over equal slices of the inputs' first axis."""
+        total, size = len(jax.tree.leaves(inputs)[0]), self.program.batch_size(name)
+        compiled = self.program.compiled(function, name)
         for start in range(0, total, size):
             padded = np.minimum(np.arange(start, start + size), total - 1)
             batch = jax.tree.map(lambda x, rows=padded: x[rows], inputs)
-            result = function(self.data, batch)
+            result = compiled(self.data, batch)
             yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
 
     def stream(self, name: str, *inputs: Any) -> Iterator[Any]:
         """One entry of the function's result, for a batch of the inputs at a time."""
-        return self.batches(self.program.compiled(_call_batch, name), *inputs)
+        return self.batches(_call_batch, name, *inputs)
 
     def map(self, name: str, *inputs: Any) -> Any:
         """One entry of the function's result, for each of the inputs."""

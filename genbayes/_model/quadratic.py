@@ -126,7 +126,7 @@ def expand(
         along = partial(jax.jvp, jax.grad(total), (centre,))
         axes = jnp.eye(len(centre))
         # Equal batches, because a remainder would be compiled apart.
-        size = max(k for k in range(1, 4 * program.batch_size + 1) if len(centre) % k == 0)
+        size = max(k for k in range(1, 4 * program.batch_size("terms") + 1) if len(centre) % k == 0)
         return jax.lax.map(lambda axis: along((axis,))[1], axes, batch_size=size)
 
     found = jax.lax.cond(with_curvature, curvature, lambda: jnp.zeros((len(centre),) * 2))

@@ -169,9 +169,7 @@ class Target:
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""
         points = np.broadcast_to(z, (len(z), len(z)))
-        slopes = self.traced.batches(
-            self.traced.program.compiled(energy.slopes), points, np.eye(len(z))
-        )
+        slopes = self.traced.batches(energy.slopes, "terms", points, np.eye(len(z)))
         return np.concatenate(list(slopes)).T
 
     def log_prior(self, points: np.ndarray) -> np.ndarray:
@@ -182,8 +180,7 @@ class Target:
         return self.traced.map("log_jacobian", points)
 
     def prior_gradients(self, points: np.ndarray) -> np.ndarray:
-        compiled = self.traced.program.compiled(energy.prior_gradients)
-        return np.concatenate(list(self.traced.batches(compiled, points)))
+        return np.concatenate(list(self.traced.batches(energy.gradients, "log_prior", points)))
 
     def constrain(self, points: np.ndarray, *, deterministic: bool = True) -> dict[str, np.ndarray]:
         """The values of the latent sites, and of the deterministic ones, in the model's order."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.stats import chi2, norm
+from scipy.special import chdtr, ndtr, ndtri
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400
@@ -49,7 +49,7 @@ def width_notices(width: xr.Dataset, rate: str) -> list[str]:
     table, level = width.to_dataframe(), _FALSE_ALARMS / width.sizes["parameter"]
     freedom = table["effective_units"]
     expected = table["posterior_sd"] ** 2 * (1 - table["prior_share"])
-    chance = chi2.cdf(freedom * table["sampling_sd"] ** 2 / expected, freedom)
+    chance = chdtr(freedom, freedom * table["sampling_sd"] ** 2 / expected)
     narrow = table["ratio"][(table["ratio"] > NARROW_RATIO) & (chance > 1 - level)]
     wide = table["ratio"][(table["ratio"] < WIDE_RATIO) & (chance < level)]
     cure = "For intervals that cover, refit with eta=gb.Sandwich()."
@@ -61,7 +61,7 @@ def width_notices(width: xr.Dataset, rate: str) -> list[str]:
         notices.append(
             f"The posterior of {_some(list(narrow.sort_values(ascending=False).index))} is up to "
             f"{narrow.max():.2g} times narrower than its sampling spread, so a 95% interval would "
-            f"cover about {2 * norm.cdf(1.96 / narrow.max()) - 1:.0%} of the time. {cure}"
+            f"cover about {2 * ndtr(1.96 / narrow.max()) - 1:.0%} of the time. {cure}"
         )
     if len(wide):
         notices.append(
@@ -71,7 +71,7 @@ def width_notices(width: xr.Dataset, rate: str) -> list[str]:
         )
     if "neighbour_score" in table:
         correlation = table["neighbour_correlation"]
-        alike = correlation[(correlation > 0.15) & (table["neighbour_score"] > norm.isf(level))]
+        alike = correlation[(correlation > 0.15) & (table["neighbour_score"] > -ndtri(level))]
         if len(alike):
             notices.append(
                 f"Neighbouring rows' gradients are correlated (up to {alike.max():.2f}, for "

@@ -1,8 +1,7 @@
 """How much of the posterior lies far from the data, where a bounded loss has gone flat."""
 
 import numpy as np
-from scipy.special import logsumexp
-from scipy.stats import chi2
+from scipy.special import chdtri, logsumexp
 
 from genbayes._results.record import Handle
 from genbayes._sampling.reweighting import effective_size, relative_weights
@@ -23,7 +22,7 @@ def _log_normaliser(z: np.ndarray, energy: np.ndarray) -> float:
     """log ∫ exp(−energy), from its draws, by reciprocal importance sampling of a central normal."""
     root = np.linalg.cholesky(np.atleast_2d(np.cov(z.T)))
     distance = _squared_distance(z, z.mean(0), root)
-    central = distance < chi2.median(z.shape[1])
+    central = distance < chdtri(z.shape[1], 0.5)
     return np.log(len(z) / 2) + _log_volume(root) - logsumexp((energy - distance / 2)[central])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.stats import chi2
+from scipy.special import chdtri
 
 from genbayes._results.figures import canvas
 from genbayes._results.names import SAMPLE_DIMS
@@ -45,7 +45,7 @@ def width(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
     table = table.loc[canvas.chosen(ranked, parameters, _MOST_LINES)]
     freedom, share = table["effective_units"].clip(lower=1), table["prior_share"]
     low, high = (
-        np.sqrt((table["ratio"] ** 2 - share) * freedom / chi2.ppf(level, freedom) + share)
+        np.sqrt((table["ratio"] ** 2 - share) * freedom / chdtri(freedom, 1 - level) + share)
         for level in (0.975, 0.025)
     )
     figure, axes = canvas.listed(list(table.index))
