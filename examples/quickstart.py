@@ -1,6 +1,6 @@
 """Median regression with no likelihood, and with intervals that cover. Writes engel.html.
 
-Data: the income and food spending of 235 Belgian households, from Engel (1857) by way of Koenker
+Data: the income and food spending of 235 Belgian households, collected by Engel and used by Koenker
 and Bassett (1982), as shipped with statsmodels.
 """
 
