@@ -53,7 +53,6 @@ plugins:
           options:
             docstring_style: numpy
             docstring_section_style: list
-            extensions: [docs/doctests.py]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

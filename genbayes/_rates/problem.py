@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
 import xarray as xr
@@ -22,6 +21,7 @@ class Problem:
 
     sampler: Sampler
     design: Design
+    simulated: list[np.ndarray] = field(default_factory=list)
 
     @property
     def target(self) -> Target:
@@ -33,12 +33,16 @@ class Problem:
     def simulated_gradients(
         self, z: np.ndarray, basis: np.ndarray, rng: np.random.Generator
     ) -> Callable[[], np.ndarray]:
-        """A function for the total loss's gradient, in `basis`, on fields simulated at `z`."""
+        """A function for the total loss's gradient, in `basis`, on fields simulated at `z`.
 
-        @cache
+        Simulation is slow and J varies little over the posterior, so the first one serves a fit.
+        """
+
         def simulate() -> np.ndarray:
-            targets = simulated_targets(self.target, z, _SIMULATIONS, rng)
-            return np.array([t.objective(self.at(1), prior=0)(z)[1] for t in targets]) @ basis
+            if not self.simulated:
+                targets = simulated_targets(self.target, z, _SIMULATIONS, rng)
+                self.simulated.extend(t.objective(self.at(1), prior=0)(z)[1] for t in targets)
+            return np.array(self.simulated) @ basis
 
         return simulate
 

@@ -77,8 +77,8 @@ def width_notices(width: xr.Dataset, rate: str) -> list[str]:
                 f"Neighbouring rows' gradients are correlated (up to {alike.max():.2f}, for "
                 f"{_some(list(alike.index))}), but the rows were taken to be independent, so "
                 "intervals may be too narrow. Pass dependence=gb.Serial(), gb.Clusters(labels) or "
-                "gb.Pairs(first, second). If the rows are only sorted by a covariate, the model "
-                "misses a trend in it."
+                "gb.Pairs(first, second). If independent rows are merely sorted, shuffle them; "
+                "if they are sorted by a covariate, the model misses a trend in it."
             )
     return notices
 

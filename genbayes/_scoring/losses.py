@@ -33,6 +33,8 @@ class Squared(Loss):
     With weight 1/(2σ²) it is a normal log likelihood, up to a constant. Safe-Bayes with this
     loss is the R-square or I-square of Grünwald and van Ommen (2017).
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> losses.Squared()(1.0, [0, 1, 4]).tolist()
     [1.0, 0.0, 9.0]
@@ -46,6 +48,8 @@ class Squared(Loss):
 class Absolute(Loss):
     """Absolute error, |r|, whose best prediction is the median. Its slope at r = 0 is 0.
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> losses.Absolute()(1.0, [0, 1, 4]).tolist()
     [1.0, 0.0, 3.0]
@@ -64,6 +68,8 @@ class Pinball(Loss):
     Its slope at r = 0 is τ − ½, midway between those on either side. Syring and Martin (2019)
     calibrate the posterior that it gives.
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> losses.Pinball(0.75)(1.0, [0, 1, 4]).tolist()
     [0.25, 0.0, 2.25]
@@ -83,6 +89,8 @@ class Pinball(Loss):
 class Expectile(Loss):
     """Asymmetric squared error, r²|τ − [r < 0]|, whose best prediction is the τ-expectile.
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> losses.Expectile(0.75)(1.0, [0, 1, 4]).tolist()
     [0.25, 0.0, 6.75]
@@ -104,6 +112,8 @@ class Huber(Loss):
 
     `delta` is in the units of the observations.
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> losses.Huber(2.0)(1.0, [0, 1, 4]).tolist()
     [0.5, 0.0, 4.0]
@@ -126,6 +136,8 @@ class Logistic(Loss):
 
     The best margin is the log odds of the label 1.
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> print(f"{losses.Logistic()(0.0, 1):.4f}")
     0.6931
@@ -143,6 +155,8 @@ class Hinge(Loss):
 
     This is the loss of a support vector machine. The best margin is ±1, for the likelier label.
 
+    Examples
+    --------
     >>> from genbayes import losses
     >>> losses.Hinge()(0.5, [0, 1]).tolist()
     [1.5, 0.5]

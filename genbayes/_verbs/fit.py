@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from genbayes._results.fit import Fit
 from genbayes._results.record import Handle, Record
 from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
-from genbayes._sampling.workers import Interrupted
+from genbayes._sampling.workers import Interrupted, Workers
 from genbayes._verbs.preparation import prepare
 
 MAX_STORED_VALUES = 1_000_000_000
@@ -182,6 +183,10 @@ def fit(
         notices=notices,
         dims=axes,
         coords={name: np.array(labels) for name, labels in (coords or {}).items()},
+    )
+    # The fit outlives the executor, so whatever it computes later runs here.
+    problem = replace(
+        problem, sampler=replace(problem.sampler, workers=Workers(None, progress_bar))
     )
     return Fit(record, Handle(problem, tempering, draws, counts is not None))
 

@@ -59,6 +59,12 @@ def test_fits_from_two_threads_do_not_disturb_each_other():
     np.testing.assert_array_equal(together, [draws(shift) for shift in range(8)])
 
 
+def test_a_fit_outlives_its_executor():
+    with ThreadPoolExecutor(2) as pool:
+        result = fit(toy, [0.0, 0.0, 6.0], eta=1, executor=pool)
+    assert gb.loo(result).refitted.any()
+
+
 def test_the_progress_bar_shows_only_when_asked(capsys):
     gb.fit(toy, TOY_DATA, eta=1)
     assert "Sampling" in capsys.readouterr().err

@@ -21,6 +21,8 @@ class ConwayMaxwellPoisson(Family):
     with `Count`. Draws are exact; they are −1 if the parameters define no distribution, or its
     mode is too large to represent.
 
+    Examples
+    --------
     >>> from genbayes import rules
     >>> print(f"{rules.Count()(ConwayMaxwellPoisson(2.0, 0.5), 3):.4f}")
     3.5685

@@ -17,6 +17,8 @@ def lattice(rows: int, cols: int, periodic: bool = False) -> np.ndarray:
     Nodes are numbered row by row, so a grid of observations is passed as `grid.ravel()`.
     `periodic` joins opposite sides, wherever that makes a new edge.
 
+    Examples
+    --------
     >>> lattice(2, 2).tolist()
     [[0, 1], [2, 3], [0, 2], [1, 3]]
     """

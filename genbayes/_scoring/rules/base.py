@@ -66,6 +66,8 @@ class Rule(ABC):
         It is a sum on a space of at most 65,536 states, and a sum or an integral in one
         dimension. Otherwise it is a mean over `num_draws` draws from `p`, with Monte Carlo error.
 
+        Examples
+        --------
         >>> import numpyro.distributions as dist
         >>> from genbayes import rules
         >>> print(f"{rules.Brier().entropy(dist.Bernoulli(0.5)):.2f}")
@@ -80,6 +82,8 @@ class Rule(ABC):
 
         It is computed as `entropy` is, with the same points for both scores.
 
+        Examples
+        --------
         >>> import numpyro.distributions as dist
         >>> from genbayes import rules
         >>> print(f"{rules.Brier().divergence(dist.Bernoulli(0.5), dist.Bernoulli(0.8)):.2f}")

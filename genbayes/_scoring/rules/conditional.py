@@ -26,6 +26,8 @@ class Conditional(Rule):
     Where S needs a normaliser, each coordinate must have finitely many values, which S sees
     numbered from 0, or else Q must be a Gaussian family.
 
+    Examples
+    --------
     >>> from genbayes import families, rules
     >>> q = families.Ising(0.0, 0.0, [(0, 1)])
     >>> [round(score, 4) for score in Conditional(rules.Spherical())(q, [1, -1]).tolist()]
@@ -66,6 +68,8 @@ class Conditional(Rule):
 class Pseudolikelihood(Conditional):
     """−Σᵢ log q(xⁱ | the rest), or `Conditional(Log())` (Besag 1975; Parry 2014, equation 14).
 
+    Examples
+    --------
     >>> from genbayes import families
     >>> q = families.Ising(0.5, 0.0, [(0, 1)])
     >>> [round(score, 4) for score in Pseudolikelihood()(q, [1, 1]).tolist()]
@@ -81,6 +85,8 @@ class RatioMatching(Conditional):
 
     It is `Conditional(Brier())`, so no coordinate can cost more than 1.
 
+    Examples
+    --------
     >>> from genbayes import families
     >>> q = families.Ising(0.5, 0.0, [(0, 1)])
     >>> [round(score, 4) for score in RatioMatching()(q, [1, 1]).tolist()]

@@ -194,6 +194,8 @@ class LogCosh(Rule):
     Here u = ∇ log q(x). It is equation 8 of Parry (2014) with φ = −q log cosh(q′/q). It is close
     to `Hyvarinen` where |u| is small and levels off beyond |u| ≈ 1, so the units of x matter.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> print(f"{LogCosh()(dist.Normal(0, 1), 100.0):.4f}")
     0.6931

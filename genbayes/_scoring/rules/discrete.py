@@ -29,6 +29,8 @@ class Count(DiscreteRule):
     are summed over their coordinates, x is counted from the bottom of the support, and vₓ is 0
     at the top.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> [round(score, 4) for score in Count()(dist.Poisson(2.0), [0, 1]).tolist()]
     [2.0, 1.3069]
@@ -48,6 +50,8 @@ class DiscreteFisher(DiscreteRule):
     counts q is 0 below the support. It is a sum over cliques as in equation 11 of Parry (2014).
     It can be unbounded below, as it is for every Conway–Maxwell–Poisson sample; `Count` is not.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> [round(score, 4) for score in DiscreteFisher()(dist.Poisson(2.0), [0, 1]).tolist()]
     [-1.0, -1.75]
@@ -70,6 +74,8 @@ class ProbabilityFlow(DiscreteRule):
     A neighbour changes one coordinate: to any other value of a finite range, or by one for a
     count. It is equation 11 of Parry (2014), with φ = 2(q(x)q(y))^½ on each such pair.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> print(f"{ProbabilityFlow()(dist.Bernoulli(0.8), 1):.2f}")
     0.50

@@ -29,6 +29,8 @@ class FromEntropy(NormalizedRule):
     `entropy` is a concave function of the vector of probabilities of a discrete variable.
     Shannon's entropy gives `Log`, and (1 − Σq²)/2 gives `Brier`.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> rule = FromEntropy(lambda q: (1 - (q**2).sum()) / 2)
     >>> print(f"{rule(dist.Bernoulli(0.8), 1):.2f}")

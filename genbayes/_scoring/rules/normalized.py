@@ -16,6 +16,8 @@ class Log(NormalizedRule):
 
     Its entropy is Shannon's, and its divergence Kullback and Leibler's.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> print(f"{Log()(dist.Normal(0, 1), 1.0):.4f}")
     1.4189
@@ -47,6 +49,8 @@ class Brier(_PowerRule):
 
     For a binary x it is (x − q(1))². For a density, an integral replaces the second form's sum.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> print(f"{Brier()(dist.Bernoulli(0.8), 1):.2f}")
     0.04
@@ -61,6 +65,8 @@ class Brier(_PowerRule):
 class Spherical(_PowerRule):
     """The spherical score, −q(x) / ‖q‖₂, which is bounded (Gneiting and Raftery 2007).
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> print(f"{Spherical()(dist.Bernoulli(3 / 7), 1):.2f}")
     -0.60
@@ -79,6 +85,8 @@ class DensityPower(_PowerRule):
     constant, and at β = 1 it is the Brier score less ½. It is equation 6 of Parry (2014) with
     H(Q) = −∫ q^(1+β) / (β(1 + β)).
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> rule = DensityPower(0.5)
     >>> print(f"{rule(dist.Normal(0, 1), 10.0):.4f} {rule(dist.Normal(0, 1), 1000.0):.4f}")
@@ -103,6 +111,8 @@ class CRPS(NormalizedRule):
     X and X′ are independent draws from Q. The score has the units of x, and grows only linearly
     with the error. For counts and ordered categories it is the ranked probability score.
 
+    Examples
+    --------
     >>> import numpyro.distributions as dist
     >>> print(f"{CRPS()(dist.Normal(0, 1), 0.0):.4f}")
     0.2337
