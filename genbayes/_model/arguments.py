@@ -47,7 +47,9 @@ class Frame(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, list):
             return Frame({name: self[name] for name in key})
-        if isinstance(key, tuple | slice | np.ndarray):
+        if isinstance(key, slice | np.ndarray):
+            return Frame({name: column[key] for name, column in self._columns.items()})
+        if isinstance(key, tuple):
             return self.values[key]
         if key not in self._columns:
             raise KeyError(f"The data frame has no column {key!r}. It has {self.columns}.")

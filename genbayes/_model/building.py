@@ -1,5 +1,6 @@
 """Tracing a model into a `Target`."""
 
+import math
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -68,6 +69,7 @@ def _assign_rows(data: list[Observed]) -> list[DataSite]:
             site.kind,
             site.label,
             blocks[site.rows_key],
+            max(math.prod(site.shape), jnp.size(site.value) if field_of(site.site) is None else 0),
             site.is_serial,
             is_scaled=site.scale is not None,
             is_masked=site.kept is not None,

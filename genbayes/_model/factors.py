@@ -201,6 +201,8 @@ def _evaluate(
     factor = Factor(-weight * losses)
     factor.name, factor.domain, factor.observed, factor.weight = name, str(support), obs, weight
     factor.losses, factor.valid = losses, jnp.broadcast_to(valid, losses.shape)
+    if is_concrete(weight) and not np.all(weight):
+        factor.kept = np.broadcast_to(weight > 0, losses.shape)
     factor.evaluate = lambda other: weight * function(other)
     return factor
 

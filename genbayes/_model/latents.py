@@ -104,6 +104,11 @@ def discover(layout: Layout, visit: Visit, site: Site) -> Any:
 
 
 def with_full_names(layout: Layout, notes: dict[str, Any]) -> Layout:
+    for name in (name for name, note in notes.items() if jnp.ndim(note) > 1):
+        raise ValueError(
+            f"Site '{name}' is a latent variable inside nested scans, which NumPyro cannot index. "
+            "Flatten them into one scan, or use a plate for the inner one."
+        )
     named = zip(layout.items(), notes, strict=True)
     return {key: replace(latent, name=name) for (key, latent), name in named}
 

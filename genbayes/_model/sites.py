@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import Distribution, Unit
+from numpyro.distributions import Distribution, Independent, Unit, constraints
 from numpyro.primitives import Messenger
 
 from genbayes._model import observations
@@ -18,6 +18,11 @@ from genbayes._model.latents import Assign, Visit, take_notes
 from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
 from genbayes._model.tempering import DataSites, Site, mask_of, unwrap
 from genbayes._scoring.unnormalized import Field, Unnormalized
+
+
+def _support_of(fn: Distribution) -> constraints.Constraint:
+    """A user's own distribution may have nothing but a `log_prob`."""
+    return unwrap(fn).support or constraints.independent(constraints.real, fn.event_dim)
 
 
 def _is_whole(values: np.ndarray) -> bool:
@@ -38,7 +43,7 @@ class _Screen(Messenger):
         if isinstance(unwrap(msg["fn"]), Unit):
             return
         value = observations.as_observed(msg["name"], msg["value"])
-        if not msg["fn"].support.is_discrete:
+        if not _support_of(msg["fn"]).is_discrete:
             value = value.astype(float)
         elif value.dtype == bool or (is_concrete(value) and _is_whole(value)):
             value = value.astype(int)
@@ -120,21 +125,27 @@ class Observed:
         self.axis, self.rows_key = self._find_rows()
 
     def _read_density(self, fn: Distribution) -> None:
-        self.domain = str(fn.support)
-        if isinstance(unwrap(fn), Unit):
+        support, inner = _support_of(fn), unwrap(fn)
+        self.domain = str(support)
+        if isinstance(inner, Unit):
             self.kind, self.label, self.valid = "loss", f"factor {self.name}", True
             self.losses = -fn.log_prob(self.value)
             return
         self.kind = "likelihood"
-        self.label = "log probability" if fn.support.is_discrete else "log density"
+        self.label = "log probability" if support.is_discrete else "log density"
         batch = self.value.shape[: max(self.value.ndim - fn.event_dim, 0)]
         if batch and not broadcasts_to(fn.batch_shape, batch):
             other = f"its distribution or plate has {fn.batch_shape}"
             refuse_shapes(self.name, "obs", self.value.shape, other)
-        self.valid = observations.inside(self.value, fn.support)
-        observations.check_observations(self.name, self.value, self.valid, self.kept, fn.support)
         # NumPyro's own support check calls NumPy on a NumPy value, even if the bounds are traced.
-        value = self.value if is_concrete(fn.support) else jnp.asarray(self.value)
+        value = self.value if is_concrete(support) else jnp.asarray(self.value)
+        if isinstance(inner, Independent) and (kept := mask_of(inner.base_dist)) is not None:
+            kept = jnp.reshape(kept, jnp.shape(kept) + (1,) * inner.base_dist.event_dim)
+            value = jnp.where(kept, value, support.feasible_like(value))
+            self.valid = observations.inside(value, support)
+        else:
+            self.valid = observations.inside(self.value, support)
+        observations.check_observations(self.name, self.value, self.valid, self.kept, support)
         self.losses = -fn.log_prob(value)
         if not is_concrete(self.valid, self.kept):
             self.losses = jnp.where(self.valid | ~jnp.asarray(self.mask), self.losses, jnp.nan)
@@ -167,7 +178,7 @@ class Observed:
             return jnp.where(fn.valid, fn.losses, 0)
         if self.kept is None or self.kind != "likelihood":
             return self.losses
-        return -unwrap(fn).log_prob(jnp.asarray(fn.support.feasible_like(self.value)))
+        return -unwrap(fn).log_prob(jnp.asarray(_support_of(fn).feasible_like(self.value)))
 
     def by_row(self, values: Any) -> jax.Array:
         """Values shaped like the losses, summed within each row."""
@@ -185,7 +196,8 @@ class Observed:
             return jnp.zeros(())
         xp = np if is_concrete(self.value) else jnp
         before = xp.nan_to_num(self.value)
-        is_even = (np.arange(len(before)) % 2 == 0).reshape((-1,) + (1,) * (before.ndim - 1))
-        after = xp.where(is_even, before, before[0])
-        old, new = fn.evaluate(before)[::2], fn.evaluate(after)[::2]
+        # An irregular half of the rows, so that no pattern of lags escapes.
+        stays = np.random.default_rng(0).permutation(len(before)) % 2 == 0
+        after = xp.where(stays.reshape((-1,) + (1,) * (before.ndim - 1)), before, before[0])
+        old, new = fn.evaluate(before)[stays], fn.evaluate(after)[stays]
         return jnp.nanmax(jnp.abs(new - old)) / jnp.nanmax(jnp.abs(old))

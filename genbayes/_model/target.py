@@ -50,6 +50,7 @@ class DataSite:
     kind: str
     label: str
     rows: slice
+    num_entries: int
     is_serial: bool
     is_scaled: bool
     is_masked: bool
@@ -97,6 +98,10 @@ class Target:
     def kind(self) -> str:
         kinds = {site.kind for site in self.sites}
         return kinds.pop() if len(kinds) == 1 else "loss"
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(site.is_scaled for site in self.sites)
 
     @property
     def has_improper_prior(self) -> bool:
@@ -163,8 +168,7 @@ class Target:
 
     def losses(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Like `terms`, but with no site's scale applied."""
-        is_scaled = any(site.is_scaled for site in self.sites)
-        return self.traced.stream("losses", points) if is_scaled else self.terms(points)
+        return self.traced.stream("losses", points) if self.is_scaled else self.terms(points)
 
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""

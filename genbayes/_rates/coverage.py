@@ -11,8 +11,9 @@ import xarray as xr
 from genbayes._model.dependence.fields import FieldDesign
 from genbayes._model.simulation import simulated_targets
 from genbayes._model.target import Target, Tempering
-from genbayes._rates.godambe import Godambe, godambe, structure_of
+from genbayes._rates.godambe import Godambe, godambe
 from genbayes._rates.problem import Choice, Problem, Selector, check_count
+from genbayes._rates.structure import structure_of
 from genbayes._sampling.keys import new_seed
 from genbayes._sampling.reweighting import effective_size, relative_weights
 from genbayes._sampling.sampler import Draws, Ensemble, Sampler

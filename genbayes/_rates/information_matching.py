@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._rates.godambe import godambe, require_full_rank, structure_of
+from genbayes._rates.godambe import godambe, require_full_rank
 from genbayes._rates.pilot import pilot
 from genbayes._rates.problem import Choice, Problem, Selector, check_option
+from genbayes._rates.structure import structure_of
 
 
 @dataclass(frozen=True)

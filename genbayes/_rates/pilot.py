@@ -1,12 +1,13 @@
 """H and J averaged over a pilot posterior, for hierarchies, which have no minimum to go by."""
 
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import xarray as xr
 
-from genbayes._rates.godambe import NoEstimate
 from genbayes._rates.problem import Problem
+from genbayes._rates.refusals import WAY_OUT, NoEstimate
 from genbayes._sampling.sampler import Draws
 
 _POINTS = 50
@@ -45,9 +46,9 @@ def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndar
     return np.divide(variability, sensitivity, out=np.full(target.size, np.nan), where=usable)
 
 
-def pilot(problem: Problem, rng: np.random.Generator) -> Pilot:
-    eta, near = 1.0, None
-    for _ in range(10):
+def _iterate(problem: Problem, eta: float, rng: np.random.Generator) -> Pilot:
+    near = None
+    for _ in range(30):
         draws = problem.sampler.sample(
             problem.at(eta), rng, num_samples=200, num_warmup=200, num_chains=2, near=near
         )
@@ -55,11 +56,36 @@ def pilot(problem: Problem, rng: np.random.Generator) -> Pilot:
         if np.isnan(ratios).all():
             break
         change = 1 / np.nanmean(ratios) / eta
-        if abs(np.log(change)) < 0.1:
+        if eta and abs(np.log(change)) < 0.1:
             return Pilot(eta * change, draws, ratios)
-        eta, near = eta * change, draws.ensemble if 0.1 < change < 10 else None
+        eta, near = 1 / np.nanmean(ratios), draws.ensemble if 0.1 < change < 10 else None
+    _refuse()
+
+
+def _refuse() -> NoReturn:
     raise NoEstimate(
         "No learning rate matches the loss's curvature to its variability: the model can fit its "
-        "rows exactly, as with perfect separation or more parameters than rows. The prior still "
-        "gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
+        f"rows exactly, as with perfect separation or more parameters than rows. {WAY_OUT}"
     )
+
+
+def _residual_share(problem: Problem, draws: Draws) -> float:
+    """How much of J is not the pilot's own spread. Near 0, any high rate confirms itself."""
+    counts, gradients = problem.design.counts, problem.target.row_gradients
+    at_centre = counts @ gradients(draws.flat.mean(0)) ** 2
+    overall = np.mean([counts @ gradients(z) ** 2 for z in spaced(draws, 10)], axis=0)
+    return float(np.mean(at_centre[overall > 0] / overall[overall > 0]))
+
+
+@np.errstate(divide="ignore")
+def pilot(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Pilot:
+    """With `roughly`, a rate that the data fix only to its order of magnitude is not refused."""
+    found = _iterate(problem, 1.0, rng)
+    if problem.target.is_likelihood or _residual_share(problem, found.draws) > 0.5:
+        return found
+    # For a loss, 1 has no meaning, so where the start matters we climb from the prior instead.
+    if not problem.target.has_improper_prior:
+        found = _iterate(problem, 0.0, rng)
+    if not roughly and _residual_share(problem, found.draws) < 1 / 3:
+        _refuse()
+    return found

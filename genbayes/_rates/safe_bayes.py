@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from genbayes._rates.information_matching import InformationMatching
+from genbayes._rates.godambe import godambe
+from genbayes._rates.pilot import pilot
 from genbayes._rates.problem import Choice, Problem, Selector, check_count, check_option
+from genbayes._rates.reach import introductions_first
 from genbayes._rates.sequential import Pass, checked_sequence
+from genbayes._rates.structure import structure_of
 from genbayes._sampling.keys import new_seed
 
 MAX_GRID = 200
@@ -24,6 +27,16 @@ def _checked_grid(grid: Iterable[float]) -> tuple[float, ...]:
             f"not {np.array2string(rates, threshold=8)}."
         )
     return tuple(dict.fromkeys(rates.tolist()))
+
+
+def best_rate(grid: np.ndarray, totals: np.ndarray, errors: np.ndarray) -> float:
+    """The rate of the least total, unless that is least only by a much larger Monte Carlo error."""
+    least = np.argmin(np.where(np.isfinite(totals), totals, np.inf))
+    is_level = totals - totals[least] < 2 * np.hypot(errors, errors[least])
+    is_surer = is_level & (grid >= 4 * grid[least]) & (errors < errors[least] / 3)
+    if not is_surer.any():
+        return grid[least]
+    return best_rate(grid[is_surer], totals[is_surer], errors[is_surer])
 
 
 @dataclass(frozen=True)
@@ -82,13 +95,25 @@ class SafeBayes(Selector):
     def _grid(self, problem: Problem, rng: np.random.Generator) -> np.ndarray:
         if self.grid is not None:
             return np.array(self.grid)
-        top = 1 if problem.target.is_likelihood else InformationMatching()._choose(problem, rng).eta
+        if problem.target.is_likelihood:
+            top = 1.0
+        elif (structure := structure_of(problem)).is_regular:
+            top = godambe(problem, structure, rng).eta
+        else:
+            top = pilot(problem, rng, roughly=True).eta
         return top * 0.5 ** np.arange(8)
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         design = problem.design
         shuffles = 0 if design.keeps_order else self.shuffles
         orders = [design.steps(rng if shuffles else None) for _ in range(max(shuffles, 1))]
+        if design.num_units < 2:
+            raise ValueError(
+                "SafeBayes predicts each row from the others, but the data are one row, as under "
+                "to_event or one multivariate distribution. Give them a plate of rows, or fix eta."
+            )
+        if shuffles:
+            orders = [introductions_first(problem, order) for order in orders]
         sequence = checked_sequence(
             problem, orders[0], self.variant, self._start(problem), "SafeBayes"
         )
@@ -102,9 +127,10 @@ class SafeBayes(Selector):
                 "At every rate, some row has an infinite loss under the posterior of the rows "
                 "before it, as when the support depends on a parameter. Raise start=, or fix eta."
             )
-        eta = grid[np.argmin(np.where(np.isfinite(totals), totals, np.inf))]
+        errors = np.sqrt(variances) / len(orders)
+        eta = best_rate(grid, totals, errors)
         evidence = xr.Dataset(
-            {"loss": ("eta", totals), "mcse": ("eta", np.sqrt(variances) / len(orders))},
+            {"loss": ("eta", totals), "mcse": ("eta", errors)},
             coords={"eta": grid},
             attrs={"variant": self.variant, "start": sequence.start, "shuffles": shuffles},
         )

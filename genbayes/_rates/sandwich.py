@@ -5,12 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from genbayes._model.target import Warp
-from genbayes._rates.godambe import Structure, godambe, require_full_rank, structure_of
+from genbayes._rates.godambe import godambe, require_full_rank
 from genbayes._rates.pilot import pilot, spaced
 from genbayes._rates.problem import Choice, Problem, Selector
+from genbayes._rates.structure import Structure, structure_of
 from genbayes._sampling.whitening import on_spectrum, secant_curvature
 
 _SQUARE = ("parameter", "other_parameter")
+_SEVERAL_MODES = (
+    "The posterior has several modes of about equal height, and Sandwich describes only the best. "
+    "If they differ by more than a relabelling, use eta=gb.InformationMatching(), or constrain "
+    "the parameters so that one remains."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,8 @@ class Sandwich(Selector):
         evidence = information.evidence(problem.target.names)
         evidence["widening"] = evidence["std_error"] * np.sqrt(eta) / np.linalg.norm(root, axis=1)
         evidence["adjustment"] = (_SQUARE, matrix)
-        return Choice(eta, evidence, warp=Warp(information.z, matrix))
+        notices = (_SEVERAL_MODES,) * structure.has_rival_modes
+        return Choice(eta, evidence, notices, Warp(information.z, matrix))
 
 
 def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generator) -> Choice:
@@ -51,10 +58,17 @@ def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generat
     target, design = problem.target, problem.design
     found = pilot(problem, rng)
     eta, evidence = found.eta, found.evidence(target.names)
-    block = ~(structure.is_entangled | structure.is_sparse)
+    block, notices = structure.is_well_measured, []
+    if not structure.is_entangled.any():
+        names = [name for name, measured in zip(target.names, block, strict=True) if not measured]
+        notices.append(
+            f"Too few rows inform {', '.join(names[:3])}{', ...' * (len(names) > 3)} to measure "
+            "their spread, so Sandwich has given them only the shared rate. Their intervals are "
+            "right if those rows are as noisy as the rest; otherwise pool the rare levels."
+        )
     if not block.any():
         evidence["widening"] = ("parameter", np.ones(target.size))
-        return Choice(eta, evidence, near=found.draws.ensemble)
+        return Choice(eta, evidence, tuple(notices), near=found.draws.ensemble)
 
     draws = problem.sampler.sample(
         problem.at(eta), rng, num_samples=500, num_chains=4, near=found.draws.ensemble
@@ -85,4 +99,4 @@ def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generat
     evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
     evidence["adjustment"] = (_SQUARE, matrix)
     evidence = evidence.assign_coords(other_parameter=target.names)
-    return Choice(eta, evidence, warp=Warp(draws.flat.mean(0), matrix), near=draws.ensemble)
+    return Choice(eta, evidence, tuple(notices), Warp(draws.flat.mean(0), matrix), draws.ensemble)

@@ -15,11 +15,11 @@ from scipy import sparse
 from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Tempering
 from genbayes._rates.problem import Problem
+from genbayes._rates.reach import check_refits, has_private_latents
 from genbayes._sampling.nuts import Chain, Path, joined
 from genbayes._sampling.reweighting import effective_size, relative_weights
 from genbayes._sampling.sampler import Ensemble, rewhiten
 
-MAX_REFITS = 300
 _BATCHES = 16
 _PASS_DRAWS = 2048
 _MAX_DRAWS = 65_536
@@ -41,27 +41,6 @@ class Costs(NamedTuple):
 
     pointwise: np.ndarray
     variance: float
-
-
-def has_private_latents(problem: Problem, units: sparse.csr_array, z: np.ndarray) -> np.ndarray:
-    """Whether each unit is the only one that some coordinate enters, as with a latent per row."""
-    target, count = problem.target, units.shape[0]
-    if 2 * target.size < count:
-        return np.zeros(count, bool)
-    if target.size * target.num_rows > 50_000_000:
-        return np.full(count, target.size >= count)
-    touched = units @ (target.row_gradients(z) != 0).astype(float) > 0
-    return touched[:, touched.sum(0) == 1].any(1)
-
-
-def check_refits(problem: Problem, count: int, verb: str) -> None:
-    if count > MAX_REFITS:
-        raise ValueError(
-            f"{verb} would have to refit the model for {count:,} {problem.design.unit}, past the "
-            f"limit of {MAX_REFITS}, because importance weights fail there. That happens when each "
-            "has a latent variable of its own: sum it out, for example by using a negative "
-            "binomial in place of a gamma–Poisson, or a Student t in place of a scale mixture."
-        )
 
 
 def _jackknife_weights(path: Path) -> np.ndarray:
@@ -101,11 +80,13 @@ class Sequence:
     def _unconstrain(self) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         return unconstrainer(self.problem.target)
 
-    def _losses(self, points: np.ndarray, steps: sparse.csr_array) -> np.ndarray:
-        """The loss of each step, with shape (points, steps)."""
-        rows = np.unique(steps.indices)
-        needed = np.concatenate([terms[:, rows] for terms in self.problem.target.terms(points)])
-        losses = (steps[:, rows] @ needed.T).T
+    def _losses(
+        self, points: np.ndarray, steps: sparse.csr_array, scaled: bool = False
+    ) -> np.ndarray:
+        """The loss of each step, with shape (points, steps), times its site's scale if asked."""
+        target, rows = self.problem.target, np.unique(steps.indices)
+        batches = target.terms(points) if scaled else target.losses(points)
+        losses = (steps[:, rows] @ np.concatenate([batch[:, rows] for batch in batches]).T).T
         return np.where(np.isnan(losses), np.inf, losses)
 
     def _jensen_gaps(
@@ -179,13 +160,18 @@ class Sequence:
                 tempering, ensemble, wanted - len(losses), rng, tune=False
             )
             paths += more
-            path, losses = joined(paths), np.vstack([losses, self._losses(more[0].z, ahead)])
+            path, losses = (
+                joined(paths),
+                np.vstack([losses, self._losses(more[0].z, ahead, scaled=True)]),
+            )
             weights = relative_weights(-one.eta * np.cumsum(np.pad(losses, [(0, 0), (1, 0)]), 1))
             length = int(
                 np.argmax(np.append(effective_size(weights[:, :-1]) < len(losses) / 2, True))
             )
             wanted = self._wanted_draws(path, losses, length, total - self.start)
         sampler.check_stayed(tempering, path.z, path.statistics)
+        if self.problem.target.is_scaled:
+            losses = self._losses(path.z, ahead)
         costs = self._costs(path, weights[:, :length], losses[:, :length], ahead[:length])
         return path, weights[:, length], costs
 

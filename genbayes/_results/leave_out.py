@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 from genbayes._model.dependence import Folds
 from genbayes._model.target import Tempering
-from genbayes._rates.sequential import check_refits, has_private_latents
+from genbayes._rates.reach import check_refits, has_private_latents
 from genbayes._results.record import Handle
 from genbayes._sampling.keys import new_seed
 from genbayes._sampling.reweighting import pareto_smooth
@@ -31,7 +31,7 @@ class HeldOut(NamedTuple):
 def _batches(handle: Handle, folds: Folds) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Log weights and untempered losses, shaped (draw, fold), a batch of draws at a time."""
     target, z = handle.problem.target, handle.draws.flat
-    is_same = handle.tempering.warp is None and not any(s.is_scaled for s in target.sites)
+    is_same = handle.tempering.warp is None and not target.is_scaled
     terms = target.terms(handle.influence_points(z))
     pairs = ((t, t) for t in terms) if is_same else zip(terms, target.losses(z), strict=True)
     for dropped, scored in pairs:

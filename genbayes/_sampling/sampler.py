@@ -83,6 +83,9 @@ class Sampler:
     def find_modes(self, tempering: Tempering) -> list[Mode]:
         """The minimum below each start. The best true one comes first."""
         objective = self.target.objective(tempering)
+        if tempering.warp is not None:
+            # A warp is fitted to one mode, and would misplace any other.
+            return [modes.find_mode(objective, tempering.warp.centre)]
         found = [modes.find_mode(objective, self.starts[0])]
         # With neither a minimum nor a pit, this is a funnel or a ridge, from any start.
         for start in self.starts[1:] if found[0].scale is not None or found[0].ran_away else ():

@@ -9,7 +9,8 @@ import pandas as pd
 
 from genbayes._model.dependence import Dependence
 from genbayes._model.target import entry_names
-from genbayes._rates.godambe import godambe, require_full_rank, structure_of
+from genbayes._rates.godambe import godambe, require_full_rank
+from genbayes._rates.structure import structure_of
 from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
 from genbayes._verbs.preparation import prepare
@@ -64,9 +65,10 @@ def estimate(
 ) -> Estimate:
     """The parameters that minimise the total loss, with standard errors that allow a wrong model.
 
-    The covariance is H⁻¹JH⁻¹ (Parry 2014, equations 2 and 3), times G / (G − 1) · (n − 1) / (n − d)
-    for n rows in G independent units and d parameters. The priors give only the supports, and
-    the choice among local minima. The arguments are those of `gb.fit`.
+    The covariance is H⁻¹JH⁻¹ (Parry 2014, equations 2 and 3), times the small-sample factor
+    G / (G − 1) · (n − 1) / (n − d) for n observed numbers, G independent units and d parameters.
+    The priors give only the supports, and the choice among local minima. The arguments are those
+    of `gb.fit`.
 
     Examples
     --------

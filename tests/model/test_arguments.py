@@ -53,6 +53,7 @@ def test_data_as_people_hold_it_gives_the_draws_of_float_arrays(held):
     [
         lambda df, b: b[0] * df["x"] + b[1] * df.z,
         lambda df, b: df[["x", "z"]] @ b,
+        lambda df, b: df[df.x >= 0][["x", "z"]] @ b,
         lambda df, b: jnp.dot(df[["x", "z"]].to_numpy(), b),
         lambda df, b: (df[["x", "z"]] * b).sum(1),
     ],

@@ -130,3 +130,33 @@ def test_scaling_the_loss_and_eta_inversely_changes_nothing(factor):
 def test_a_target_survives_pickling():
     copy = pickle.loads(pickle.dumps(target_of(toy, TOY_DATA)))
     np.testing.assert_allclose(next(copy.terms(np.zeros((1, 1))))[0], -stats.norm.logpdf(TOY_DATA))
+
+
+def test_latents_in_nested_scans_are_refused():
+    def inner(carry, obs):
+        return carry, numpyro.sample("y", dist.Normal(numpyro.sample("e", dist.Normal())), obs=obs)
+
+    with pytest.raises(ValueError, match=r"'e'.*nested"):
+        target_of(lambda: scan(lambda c, row: scan(inner, c, row), 0, np.zeros((3, 4))))
+
+
+def test_a_distribution_needs_only_a_log_prob():
+    class Bare(dist.Distribution):
+        def log_prob(self, value):
+            return -abs(value)
+
+    def model():
+        numpyro.sample("theta", dist.Normal())
+        numpyro.sample("y", Bare(), obs=TOY_DATA)
+
+    np.testing.assert_array_equal(terms_at(model, 0), TOY_DATA)
+
+
+def test_a_mask_inside_an_event_hides_its_nan():
+    y = np.array([[1, np.nan], [2, 3]])
+
+    def model():
+        theta = numpyro.sample("theta", dist.Normal())
+        numpyro.sample("y", dist.Normal(theta).mask(np.isfinite(y)).to_event(1), obs=y)
+
+    np.testing.assert_allclose(terms_at(model, 0), -np.nansum(stats.norm.logpdf(y), 1))

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import genbayes as gb
+from genbayes._rates.safe_bayes import best_rate
 from tests.assertions import assert_within_mcse
 from tests.models import fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
@@ -117,3 +118,22 @@ def test_a_bad_option_is_named(option):
 def test_a_start_past_the_data_is_refused():
     with pytest.raises(ValueError, match="only 40"):
         fit(toy, Y, eta=gb.SafeBayes(start=40))
+
+
+def test_a_rare_level_does_not_leave_the_choice_to_noise():
+    X = np.column_stack([np.ones(200), np.arange(200) >= 195])
+    y = np.random.default_rng(0).normal(size=200)
+    result = fit(regression, X, y, eta=gb.SafeBayes([0.5, 0.125]))
+    assert result.eta == 0.5
+    assert result.selection.mcse.max() < 5
+
+
+def test_a_total_that_is_least_only_by_its_noise_is_not_believed():
+    grid, errors = np.array([1, 0.5, 0.25, 0.01]), np.array([1.0, 1, 5, 40])
+    assert best_rate(grid, np.array([100.0, 90, 99, 60]), errors) == 0.5
+    assert best_rate(grid, np.array([100.0, 90, 99, 0]), errors) == 0.01
+
+
+def test_one_row_is_refused():
+    with pytest.raises(ValueError, match="one row"):
+        fit(toy, 1.0, eta=gb.SafeBayes())

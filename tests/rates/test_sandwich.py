@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -125,3 +127,45 @@ def test_too_many_parameters_are_refused_before_any_matrix_is_made():
 
     with pytest.raises(ValueError, match="limits of 2,000 parameters"):
         gb.estimate(model, np.zeros(2001))
+
+
+@pytest.mark.parametrize("treated", [25, 6])
+def test_a_rare_level_is_calibrated_or_named(treated):
+    X = np.column_stack([np.ones(200), np.arange(200) % 33 < treated / 6])
+    y = np.random.default_rng(0).normal(size=200) * (1 + 3 * X[:, 1])
+    result = fit(regression, X, y, eta=gb.Sandwich())
+    if treated == 6:
+        assert "Too few rows inform beta[1]" in result.notices[0]
+    else:
+        assert_moments(
+            draws_of(result, "beta"), *attrgetter("params", "bse")(sm.OLS(y, X).fit("pinv", "HC1"))
+        )
+        assert result.notices == []
+
+
+def test_a_loss_that_can_interpolate_has_no_calibration_but_a_grid_that_follows_its_units():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(8, 20)), rng.normal(size=8)
+    tops = []
+    for unit in (0.01, 100):
+        options = {"model_kwargs": {"prior_sd": unit}}
+        with pytest.raises(ValueError, match="more parameters than rows"):
+            fit(regression, X, unit * y, eta=gb.Sandwich(), **options)
+        chosen = fit(regression, X, unit * y, eta=gb.SafeBayes(), **options)
+        tops.append(unit**2 * chosen.selection.eta.max())
+    # The grid spans a factor of 128, and the units one of 10⁸.
+    assert 1 / 4 < tops[0] / tops[1] < 4
+
+
+def test_only_one_of_two_modes_is_described_and_that_is_said():
+    def model(y):
+        gb.loss_factor(
+            "y", gb.losses.Squared(), numpyro.sample("root", dist.Normal(0, 9)) ** 2, obs=y
+        )
+
+    result = fit(
+        model, 2 + np.random.default_rng(0).normal(size=200), eta=gb.Sandwich(), num_chains=8
+    )
+    assert abs(result.summary().loc["root", "mean"]) == pytest.approx(2**0.5, abs=0.1)
+    (notice,) = result.notices
+    assert "several modes" in notice

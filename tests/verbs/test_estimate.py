@@ -6,6 +6,7 @@ import statsmodels.api as sm
 from scipy.optimize import linprog
 
 import genbayes as gb
+from tests.assertions import assert_within_mcse
 from tests.models import line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors
 
@@ -81,7 +82,7 @@ RARE = np.column_stack([X[:, 0], X[:, 1] > 0.5])
     [
         (regression, (np.ones((200, 2)), Y), None, r"do not identify \['beta'\].*Sandwich"),
         (regression, (X[:1], Y[:1]), None, "1 independent rows"),
-        (regression, (X, X @ [1, 2]), None, "fits its rows exactly"),
+        (regression, (X, X @ [1, 2]), None, "exactly"),
         (regression, (X, Y, lambda act, obs: act * obs), None, "unbounded below"),
         (
             regression,
@@ -110,3 +111,26 @@ def test_an_estimate_on_a_boundary_names_its_site():
 
     with pytest.raises(ValueError, match=r"'extra'.*boundary"):
         gb.estimate(model, Y)
+
+
+def test_a_row_of_many_observations_is_corrected_like_a_cluster():
+    def model(y):
+        means = numpyro.sample("means", dist.Normal().expand([20]))
+        numpyro.sample("y", dist.Normal(means).to_event(1), obs=y)
+
+    y = np.random.default_rng(0).normal(size=(30, 20))
+    exact = y.std(0, ddof=1) / np.sqrt(30) * np.sqrt(599 / 580)
+    np.testing.assert_allclose(gb.estimate(model, y).std_errors["means"], exact, rtol=1e-6)
+
+
+def test_a_rounded_response_gets_the_error_of_an_unrounded_one():
+    def error(seed):
+        y = np.round(np.random.default_rng(seed).normal(40.3, 5, 300))
+        found = gb.estimate(regression, np.ones((300, 1)), y, gb.losses.Pinball(0.5))
+        return found.std_errors["beta"].item()
+
+    logs = np.log([error(seed) for seed in range(12)])
+    assert_within_mcse(logs.mean(), np.log(5 * np.sqrt(np.pi / 600)), logs.std(ddof=1) / 12**0.5)
+    assert logs.std() < 0.25
+    with pytest.raises(ValueError, match="70% of the rows are tied"):
+        gb.estimate(regression, np.ones((300, 1)), np.arange(300) < 90, gb.losses.Pinball(0.5))

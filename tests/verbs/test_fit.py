@@ -8,7 +8,7 @@ from scipy.special import digamma, polygamma
 
 import genbayes as gb
 from tests.assertions import assert_moments
-from tests.models import TOY_DATA, draws_of, fit, toy, toy_posterior
+from tests.models import TOY_DATA, draws_of, fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_posterior, regression_data
 
 RATES = [0.1, 0.5, 1, 4]
@@ -74,6 +74,9 @@ def test_coarsened_sets_the_rate_from_the_number_of_rows():
     assert result.eta == 0.25
     assert_moments(draws_of(result, "theta"), *toy_posterior(TOY_DATA, 0.25))
     assert fit(toy, TOY_DATA, eta=gb.Coarsened(1), counts=[3, 3, 3]).eta == 0.1
+    X, y = line_data(0)
+    weights = {"weight": np.arange(200) < 9}
+    assert fit(regression, X, y, eta=gb.Coarsened(1), model_kwargs=weights).eta == 0.1
 
 
 def test_eta_has_no_default():

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import genbayes as gb
-from genbayes._rates import sequential
+from genbayes._rates import reach
 from genbayes._results import leave_out
 from tests.assertions import assert_within_mcse
 from tests.models import TOY_DATA, fit, line_data, regression, toy, toy_posterior
@@ -111,7 +111,7 @@ def test_a_latent_per_row_is_refitted_up_to_a_cap(monkeypatch):
     assert gb.loo(result).refitted.all()
     exact = sum(exact_toy_loss(Y[:5], 1, [row]) for row in range(5))
     assert_unbiased(lambda key: gb.loo(result, rng_key=key).loss, exact)
-    monkeypatch.setattr(sequential, "MAX_REFITS", 4)
+    monkeypatch.setattr(reach, "MAX_REFITS", 4)
     with pytest.raises(ValueError, match="sum it out"):
         gb.loo(result)
     with pytest.raises(ValueError, match="sum it out"):
@@ -125,6 +125,8 @@ def test_a_loss_that_reads_other_rows_is_refused():
     X, y = line_data(0, 30)
     with pytest.raises(ValueError, match="reads other rows"):
         gb.loo(fit(regression, X, y, kernel_loss, eta=1))
+    with pytest.raises(ValueError, match="reads other rows"):
+        gb.estimate(regression, X, y, lambda act, obs: (act - obs - np.roll(obs, 2)) ** 2)
     for eta in (gb.Sandwich(), gb.InformationMatching(), gb.Coverage(), gb.SafeBayes([1])):
         with pytest.raises(ValueError, match="reads other rows"):
             fit(regression, X, y, kernel_loss, eta=eta)

@@ -56,3 +56,9 @@ def test_a_selector_of_one_rate_is_accepted_but_sandwich_is_not():
     assert prequential(toy, Y, eta=gb.Coarsened(40)).eta == 0.5
     with pytest.raises(ValueError, match="Sandwich"):
         prequential(toy, Y, eta=gb.Sandwich())
+
+
+def test_a_sites_own_scale_tempers_the_posterior_but_not_the_cost():
+    mean, sd = np.array([toy_posterior(Y[:t], 0.5) for t in range(40)]).T
+    found = prequential(gb.tempered(toy, 0.5), Y, eta=1)
+    assert_within_mcse(found.total, -stats.norm.logpdf(Y, mean, np.hypot(sd, 1)).sum(), found.mcse)

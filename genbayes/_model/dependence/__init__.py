@@ -60,4 +60,6 @@ def design_of(target: Target, dependence: Dependence | None, counts: Any, z: np.
         )
     design = Design(copies) if dependence is None else dependence._design(target, copies)
     design.keeps_order |= in_scan
+    entries = sum(site.num_entries for site in target.sites)
+    design.entries_per_row = entries / target.num_rows
     return design

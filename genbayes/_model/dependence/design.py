@@ -33,6 +33,8 @@ class Design:
 
     unit = "rows"
     keeps_order = False
+    steps_commute = True
+    entries_per_row = 1.0
 
     def __init__(self, counts: np.ndarray) -> None:
         self.counts = counts
@@ -66,8 +68,8 @@ class Design:
 
     def correction(self, size: float) -> float:
         """The factor by which fitting `size` parameters has shrunk J. It is Stata's."""
-        units, rows = self.num_units, self.num_rows
-        return units / max(units - 1, 1) * max(rows - 1, 1) / max(rows - size, 1)
+        units, entries = self.num_units, self.num_rows * self.entries_per_row
+        return units / max(units - 1, 1) * max(entries - 1, 1) / max(entries - size, 1)
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         """Row weights for `count` bootstrap replicates. `u` holds the rows' gradients."""

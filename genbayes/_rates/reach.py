@@ -1,0 +1,46 @@
+"""Which rows each parameter enters, and what follows for predicting those rows."""
+
+import numpy as np
+from scipy import sparse
+
+from genbayes._rates.problem import Problem
+
+MAX_REFITS = 300
+_MAX_ENTRIES = 50_000_000
+
+
+def _touched(problem: Problem, units: sparse.csr_array, z: np.ndarray) -> np.ndarray | None:
+    """Whether each coordinate enters each unit's loss, unless that table is too large."""
+    if problem.target.size * max(units.shape) > _MAX_ENTRIES:
+        return None
+    return units @ (problem.target.row_gradients(z) != 0).astype(float) > 0
+
+
+def has_private_latents(problem: Problem, units: sparse.csr_array, z: np.ndarray) -> np.ndarray:
+    """Whether each unit is the only one that some coordinate enters, as with a latent per row."""
+    size, count = problem.target.size, units.shape[0]
+    if 2 * size < count or (touched := _touched(problem, units, z)) is None:
+        return np.full(count, size >= count)
+    return touched[:, touched.sum(0) == 1].any(1)
+
+
+def introductions_first(problem: Problem, steps: sparse.csr_array) -> sparse.csr_array:
+    """The steps, with the first that each coordinate enters moved to the front.
+
+    Otherwise a rare level is first predicted from its prior, and that noise swamps every total.
+    """
+    touched = _touched(problem, steps, problem.sampler.starts[0])
+    if touched is None or not problem.design.steps_commute:
+        return steps
+    is_later = ~np.isin(np.arange(len(touched)), touched.argmax(0))
+    return steps[np.argsort(is_later, kind="stable")]
+
+
+def check_refits(problem: Problem, count: int, verb: str) -> None:
+    if count > MAX_REFITS:
+        raise ValueError(
+            f"{verb} would have to refit the model for {count:,} {problem.design.unit}, past the "
+            f"limit of {MAX_REFITS}, because importance weights fail there. That happens when each "
+            "has a latent variable of its own: sum it out, for example by using a negative "
+            "binomial in place of a gamma–Poisson, or a Student t in place of a scale mixture."
+        )

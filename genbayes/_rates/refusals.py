@@ -1,0 +1,43 @@
+"""Why a loss cannot be calibrated, and what will work instead."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from genbayes._rates.problem import Problem
+
+WAY_OUT = "The prior still gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
+
+
+class NoEstimate(ValueError):
+    """The loss has no isolated minimum with a sampling distribution."""
+
+
+def refuse_degenerate(problem: Problem, coordinates: np.ndarray) -> NoReturn:
+    raise NoEstimate(
+        f"The loss has no finite minimum with a standard error in "
+        f"{problem.target.sites_of(coordinates)}: the estimate is on a boundary or at infinity, "
+        "as under perfect separation, a zero variance or a loss unbounded below, or it fits its "
+        f"rows exactly. {WAY_OUT}"
+    )
+
+
+def refuse_ties(problem: Problem, share: float) -> NoReturn:
+    raise NoEstimate(
+        f"{share:.0%} of the rows are tied on a kink of the loss at its minimum, or fitted "
+        "exactly, so the estimate would not move from sample to sample and has no standard "
+        f"error. For a response with so few values, use a smooth loss or a likelihood. {WAY_OUT}"
+    )
+
+
+def refuse_few_units(problem: Problem, size: int) -> NoReturn:
+    design = problem.design
+    way_out = (
+        "Use fewer parameters, or one rate for all: gb.fit(..., eta=gb.InformationMatching())."
+    )
+    raise ValueError(
+        f"J is singular: {design.num_units:,} independent {design.unit} cannot measure the "
+        f"sampling spread of {size} parameters. That needs more {design.unit} than parameters, "
+        f"and no parameter that belongs to one alone. "
+        f"{way_out if design.num_units > 1 else WAY_OUT}"
+    )
