@@ -32,12 +32,11 @@ def refuse_ties(problem: Problem, share: float) -> NoReturn:
 
 def refuse_few_units(problem: Problem, size: int) -> NoReturn:
     design = problem.design
-    way_out = (
-        "Use fewer parameters, or one rate for all: gb.fit(..., eta=gb.InformationMatching())."
-    )
+    way_out = "Use fewer parameters, or one rate for all, with eta=gb.InformationMatching()."
+    if design.num_units < 2:
+        way_out = "If the data are many observations, give them a plate of rows; or fix eta."
     raise ValueError(
         f"J is singular: {design.num_units:,} independent {design.unit} cannot measure the "
         f"sampling spread of {size} parameters. That needs more {design.unit} than parameters, "
-        f"and no parameter that belongs to one alone. "
-        f"{way_out if design.num_units > 1 else WAY_OUT}"
+        f"and no parameter that belongs to one alone. {way_out}"
     )
