@@ -21,7 +21,7 @@ def has_private_latents(problem: Problem, units: sparse.csr_array, z: np.ndarray
     size, count = problem.target.size, units.shape[0]
     if 2 * size < count or (touched := _touched(problem, units, z)) is None:
         return np.full(count, size >= count)
-    return touched[:, touched.sum(0) == 1].any(1)
+    return touched[:, touched.sum(0) == 1].sum(1) > 0
 
 
 def introductions_first(problem: Problem, steps: sparse.csr_array) -> sparse.csr_array:

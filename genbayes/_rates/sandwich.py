@@ -13,7 +13,7 @@ from genbayes._sampling.whitening import on_spectrum, secant_curvature
 
 _SQUARE = ("parameter", "other_parameter")
 _SEVERAL_MODES = (
-    "The posterior has several modes of about equal height, and Sandwich describes only the best. "
+    "The posterior has several modes that hold mass, and Sandwich describes only the best. "
     "If they differ by more than a relabelling, use eta=gb.InformationMatching(), or constrain "
     "the parameters so that one remains."
 )

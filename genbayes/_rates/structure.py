@@ -40,7 +40,7 @@ class Structure:
         return best.scale is not None and any(
             mode.scale is not None
             and np.sum(np.linalg.solve(best.scale, mode.z - best.z) ** 2) > 25
-            and mode.value < best.value + 5
+            and mode.log_mass > best.log_mass - 5
             for mode in others
         )
 

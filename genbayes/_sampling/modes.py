@@ -18,6 +18,11 @@ class Mode(NamedTuple):
     scale: np.ndarray | None
 
     @property
+    def log_mass(self) -> float:
+        """By the normal approximation, up to a constant."""
+        return -np.inf if self.scale is None else np.linalg.slogdet(self.scale)[1] - self.value
+
+    @property
     def ran_away(self) -> bool:
         # A funnel falls linearly in log scale, and so underflows long before this depth.
         return self.scale is None and self.value < -1e9

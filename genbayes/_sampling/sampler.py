@@ -108,13 +108,14 @@ class Sampler:
         is_unbounded = any(mode.ran_away for mode in found)
         best = found[0] if found and found[0].scale is not None else None
         if best is None or not (is_unbounded or modes.is_typical(objective, best, rng)):
-            points = np.resize(self.starts, (num_chains, size))
+            starts = self.starts if tempering.warp is None else tempering.warp.centre
+            points = np.resize(starts, (num_chains, size))
             slopes = np.median([abs(objective(z)[1]) for z in self.starts], axis=0)
             scale = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
             return Ensemble([Chain(z, 0.1) for z in points], self._as_scale(scale))
 
         # Chains keep to their own modes, so that R-hat can tell of them, unless those hold no mass.
-        found = [m for m in found if m.scale is not None and m.value < best.value + 10 + size]
+        found = [m for m in found if m.log_mass > best.log_mass - 10]
         chains = []
         for mode in (found * num_chains)[:num_chains]:
             z = mode.z + stretch(mode.scale, rng.normal(size=size))
