@@ -48,10 +48,13 @@ def width_notices(width: xr.Dataset, rate: str) -> list[str]:
         return []
     table, level = width.to_dataframe(), _FALSE_ALARMS / width.sizes["parameter"]
     freedom = table["effective_units"]
-    expected = table["posterior_sd"] ** 2 * (1 - table["prior_share"])
-    chance = chdtr(freedom, freedom * table["sampling_sd"] ** 2 / expected)
-    narrow = table["ratio"][(table["ratio"] > NARROW_RATIO) & (chance > 1 - level)]
-    wide = table["ratio"][(table["ratio"] < WIDE_RATIO) & (chance < level)]
+    statistic = freedom * (table["sampling_sd"] / table["posterior_sd"]) ** 2
+    # A right model's sampling variance is the data's share of the posterior's, and never more
+    # than all of it. That share is noisy, so only the test for a wide posterior relies on it.
+    is_above = chdtr(freedom, statistic) > 1 - level
+    is_below = chdtr(freedom, statistic / (1 - table["prior_share"])) < level
+    narrow = table["ratio"][(table["ratio"] > NARROW_RATIO) & is_above]
+    wide = table["ratio"][(table["ratio"] < WIDE_RATIO) & is_below]
     cure = "For intervals that cover, refit with eta=gb.Sandwich()."
     if rate == "Sandwich()":
         cure = "Sandwich could not mend this; eta=gb.Coverage() does not assume a normal shape."

@@ -5,9 +5,10 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import statsmodels.api as sm
+from arviz_stats.base import array_stats
 
 import genbayes as gb
-from tests.assertions import assert_moments
+from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors
 
@@ -46,21 +47,18 @@ def test_engels_median_slope():
 def test_units_change_no_interval(loss, eta):
     X, y = line_data(0)
 
-    def summary(covariate=1.0, response=1.0, weight=1.0):
+    def interval(covariate=1.0, response=1.0, weight=1.0):
         unit = response / np.array([1, covariate])
         options = {"loss": loss, "weight": weight, "prior_sd": 100 * unit}
-        table = fit(
-            regression, X * [1, covariate], response * y, eta=eta, model_kwargs=options
-        ).summary()
-        return table[["2.5%", "97.5%", "sd"]].div(unit, axis=0).to_numpy().T, table[
-            "ess_tail"
-        ].to_numpy()
+        result = fit(regression, X * [1, covariate], response * y, eta=eta, model_kwargs=options)
+        draws, ends = draws_of(result, "beta") / unit, (0.025, 0.975)
+        errors = [array_stats.mcse(draws, 0, 1, method="quantile", prob=end) for end in ends]
+        return np.quantile(draws, ends, axis=(0, 1)), errors
 
-    (*base, sd), ess = summary()
-    # The error of a normal 2.5% quantile is 2.67 sd / √ESS, and two fits are compared.
-    tolerance = 4 * 2.67 * sd * np.sqrt(2 / ess)
+    base, base_error = interval()
     for change in ({"covariate": 1e4}, {"response": 1e-5}, {"weight": 1e6}, {"weight": 1e-6}):
-        assert np.all(abs(summary(**change)[0][:2] - base) < tolerance), change
+        ends, error = interval(**change)
+        assert_within_mcse(ends, base, np.hypot(error, base_error))
 
 
 def hierarchy(group, x, y, centred, noise=None):
