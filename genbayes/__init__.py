@@ -1,5 +1,9 @@
 """Bayesian inference when the likelihood is wrong, missing or has no normaliser."""
 
+# ArviZ 1.x registers NumPyro as a lazy module. Importing a submodule of it then loads that twice,
+# which breaks `numpyro.factor`, unless some name has been taken from NumPyro itself first.
+from numpyro import sample as _  # noqa: F401
+
 from genbayes import families, losses, plots, rules
 from genbayes._model.dependence import Clusters, Pairs, Serial
 from genbayes._model.factors import loss_factor, score_factor

@@ -2,6 +2,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+import genbayes  # noqa: F401 - before any test module imports ArviZ and then NumPyro
+
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=15, database=None)
 settings.load_profile("quick")
 

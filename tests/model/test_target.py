@@ -105,7 +105,7 @@ def test_a_million_float32_rows_are_summed_in_float64():
     y = np.random.default_rng(0).normal(size=1_000_000).astype(np.float32)
     energy, _ = target_of(toy, jnp.asarray(y)).objective(Tempering(np.ones(len(y))))(np.zeros(1))
     assert energy == pytest.approx(
-        -stats.norm.logpdf(np.append(y, 0).astype(float)).sum(), abs=1e-6
+        -stats.norm.logpdf(np.append(y.astype(float), 0.0)).sum(), abs=1e-6
     )
 
 
