@@ -13,5 +13,6 @@ def test_numpyro_still_works_if_arviz_is_imported_first():
 def test_importing_starts_no_backend_and_loads_no_plotting():
     run(
         "import sys, genbayes, jax, numpyro; numpyro.set_host_device_count(3);"
-        "assert jax.local_device_count() == 3; assert not {'arviz', 'matplotlib'} & set(sys.modules)"
+        "assert jax.local_device_count() == 3;"
+        "assert not {'arviz', 'matplotlib'} & set(sys.modules)"
     )
