@@ -74,8 +74,9 @@ class Coverage(Selector):
             if abs(power) > _MAX_DOUBLINGS:
                 raise ValueError(
                     f"No rate gives {self.level:.0%} coverage under the bootstrap: a strong prior "
-                    "holds the posterior away from the estimate, or on it. Weaken the prior, or "
-                    "use gb.Sandwich(), which calibrates the loss alone."
+                    "holds the posterior away from the estimate, or on it, or the loss goes flat "
+                    "at low rates and a vague prior takes over. Change the prior, or use "
+                    "gb.Sandwich(), which calibrates the loss alone."
                 )
             below = bootstrap.mass_below_estimate(power)
             tried[power] = np.mean(abs(below - 0.5) <= self.level / 2, axis=0)
