@@ -13,6 +13,7 @@ from genbayes._model.building import build_target
 from genbayes._model.sites import Call
 
 fit = partial(gb.fit, progress_bar=False)
+prequential = partial(gb.prequential, progress_bar=False)
 TOY_DATA = np.array([1.0, 2.0, 3.0])
 
 

@@ -1,5 +1,6 @@
 """Tracing a model into a `Target`."""
 
+import copyreg
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -121,7 +122,8 @@ def build_target(call: Call) -> Target:
         return {
             "log_prior": sum(prior_terms(sites, jacobians).values()),
             "log_jacobian": sum(jnp.sum(value) for value in jacobians.values()),
-            "terms": (_join(data, terms), jnp.stack([jnp.sum(rows) for rows in terms])),
+            "terms": _join(data, terms),
+            "site_totals": jnp.stack([jnp.sum(rows) for rows in terms]),
             "losses": _join(data, [site.by_row(site.losses) for site in data]),
             # JAX sorts the keys of a dict, whereas users expect the order of the model.
             "parameters": [{name: sites[name]["value"]} for name in latent_names],
@@ -133,9 +135,13 @@ def build_target(call: Call) -> Target:
 
     z = np.zeros(max(latent.span.stop for latent in layout.values()))
     traced = trace(evaluate, fields, z, hot=("log_prior", "terms"))
-    return Target(call, layout, data_sites, axes, traced, _rebuild)
+    return Target(call, layout, data_sites, axes, traced)
 
 
 def _rebuild(call: Call, fields: dict[str, np.ndarray]) -> Target:
     with jax.enable_x64():
         return build_target(call).with_fields(fields)
+
+
+# A jaxpr does not pickle, so a worker process traces the model again.
+copyreg.pickle(Target, lambda target: (_rebuild, (target.call, target.traced.replaceable)))

@@ -20,7 +20,7 @@ def total_loss(program: Program, data: list[Any], bound: Any, z: jax.Array) -> j
     """The loss of all rows, under weights that `Target.bind` has prepared."""
     if isinstance(bound, Quadratic):
         return quadratic.evaluate(program, data, bound, z)[0]
-    return _weighted_sum(bound, program.call(data, "terms", z)[0])
+    return _weighted_sum(bound, program.call(data, "terms", z))
 
 
 def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.Array) -> jax.Array:
@@ -34,7 +34,7 @@ def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.
         if isinstance(bound, Quadratic):
             loss, extras = quadratic.evaluate(program, data, bound, z)
         else:
-            terms, extras = program.call(data, "terms", z)
+            terms, extras = program.call_many(data, ["terms", "site_totals"], z)
             loss = _weighted_sum(bound, terms) + _weighted_sum(sites, extras)
         return loss - prior[0] * program.call(data, "log_prior", z), extras
 
@@ -47,7 +47,7 @@ def slopes(
 ) -> jax.Array:
     """The derivative of every row at one point, along each of a batch of directions."""
     points, directions = inputs
-    along = partial(jax.jvp, lambda z: program.call(data, name, z)[0], (points[0],))
+    along = partial(jax.jvp, partial(program.call, data, name), (points[0],))
     return jax.vmap(lambda direction: along((direction,))[1])(directions)
 
 

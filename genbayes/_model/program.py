@@ -10,12 +10,18 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
-# The older of XLA's two CPU code generators compiles in two thirds of the time, to code as fast.
-_COMPILER_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
+# three times slower. That pays while no array that a parameter moves is larger than this.
+_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_SMALL_ENTRIES = 4000
 _PROGRAMS_KEPT = 16
 _BATCH_ELEMENTS = 2**21
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
 _FREE = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
+
+
+def size_of(atom: Any) -> int:
+    return atom.aval.size
 
 
 def _fingerprint(item: Any) -> Hashable:
@@ -25,8 +31,9 @@ def _fingerprint(item: Any) -> Hashable:
         numbers = {v: (i, v.aval) for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
         def read(atom: Var | Literal) -> Hashable:
-            is_literal = isinstance(atom, Literal)
-            return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else numbers[atom]  # type: ignore[union-attr]
+            if isinstance(atom, Literal):
+                return atom.aval, np.asarray(atom.val).tobytes()
+            return numbers[atom]
 
         steps = []
         for eqn in jaxpr.eqns:
@@ -87,7 +94,7 @@ class Program:
         self._outputs: Any = jax.tree.structure(outputs)
         self._key = _fingerprint(jaxpr), num_fixed, self._outputs
         self._hash = hash(self._key)
-        self._batch_sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         self._compiled: dict[Hashable, Any] = {}
 
     def __hash__(self) -> int:
@@ -96,44 +103,52 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 
-    def _positions(self, names: Sequence[str]) -> dict[str, Any]:
+    def _positions(self, names: Sequence[str]) -> list[Any]:
         positions = jax.tree.unflatten(self._outputs, range(self._outputs.num_leaves))
-        return {name: positions[name] for name in names}
+        return [positions[name] for name in names]
 
     @cached_property
     def _parts(self) -> tuple[Jaxpr, Jaxpr]:
         hot = [self._jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(self._hot))]
         return _hoist(self._jaxpr, self._num_fixed, hot)
 
+    def _largest(self, name: str) -> int:
+        """The size of the largest array that is made on the way to an entry."""
+        if name not in self._sizes:
+            jaxpr = self.select(name)
+            made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
+            self._sizes[name] = max([1, *map(size_of, [*jaxpr.outvars, *made])])
+        return self._sizes[name]
+
     def batch_size(self, name: str) -> int:
         """For how many inputs to evaluate an entry at once, so that no array grows large."""
-        if name not in self._batch_sizes:
-            jaxpr = self.select(name)
-            arrays: list[Any] = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
-            largest = max([1, *(array.aval.size for array in arrays)])
-            self._batch_sizes[name] = int(np.clip(_BATCH_ELEMENTS // largest, 1, 128))
-        return self._batch_sizes[name]
+        return int(np.clip(_BATCH_ELEMENTS // self._largest(name), 1, 128))
 
     def prepare(self, fixed: list[Any]) -> list[Any]:
         """The `data` that `call` takes: the fixed inputs, and what follows from them alone."""
         return [*fixed, *(self.compiled(_prepare)(fixed) if self._parts[0].outvars else ())]
 
-    def select(self, name: str) -> Jaxpr:
-        """The code for one entry of the function's result, from `data` and the inputs."""
-        wanted = set(jax.tree.leaves(self._positions([name])))
-        used = [i in wanted for i in range(self._outputs.num_leaves)]
-        return dce_jaxpr(self._parts[1], used, instantiate=True)[0]
+    def select(self, *names: str) -> Jaxpr:
+        """The code for some entries of the function's result, from `data` and the inputs."""
+        main = self._parts[1]
+        wanted = [main.outvars[i] for i in jax.tree.leaves(self._positions(names))]
+        return dce_jaxpr(main.replace(outvars=wanted), True, instantiate=True)[0]
+
+    def call_many(self, data: list[Any], names: Sequence[str], *inputs: Any) -> list[Any]:
+        """Some entries of the function's result, which share their work. For use under `jit`."""
+        results = jax.core.eval_jaxpr(self.select(*names), (), *data, *jax.tree.leaves(inputs))
+        return jax.tree.unflatten(jax.tree.structure(self._positions(names)), results)
 
     def call(self, data: list[Any], name: str, *inputs: Any) -> Any:
-        """One entry of the function's result. For use under `jit`."""
-        results = jax.core.eval_jaxpr(self.select(name), (), *data, *jax.tree.leaves(inputs))
-        return jax.tree.unflatten(jax.tree.structure(self._positions([name])[name]), results)
+        return self.call_many(data, [name], *inputs)[0]
 
     def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""
         key = function, static
         if key not in self._compiled:
-            jitted = jax.jit(partial(function, self, *static), compiler_options=_COMPILER_OPTIONS)
+            is_small = all(self._largest(name) <= _SMALL_ENTRIES for name in self._hot)
+            options = _QUICK_COMPILER if is_small else None
+            jitted = jax.jit(partial(function, self, *static), compiler_options=options)
             self._compiled.setdefault(key, jitted)
         return self._compiled[key]
 

@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._model.program import Program
+from genbayes._model.program import Program, size_of
 
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
 MIN_ENTRIES = 40_000
@@ -75,7 +75,7 @@ def _degrees(jaxpr: Jaxpr, inputs: Sequence[float]) -> list[float]:
 
 
 def _largest(atoms: Sequence[Any]) -> int:
-    return max((atom.aval.size for atom in atoms), default=0)
+    return max(map(size_of, atoms), default=0)
 
 
 @lru_cache(maxsize=16)
@@ -94,13 +94,13 @@ def split(program: Program) -> Split | None:
         if not moving or eqn.outvars[0] in small:
             head.append(eqn)
     operands = [v for eqn in tail for v in eqn.invars if isinstance(v, Var)]
-    features = list(dict.fromkeys(v for v in operands if v in small))
-    count = sum(v.aval.size for v in features)  # type: ignore[attr-defined]
-    if jaxpr.outvars[0] in small or any(v.aval.dtype != np.float64 for v in features):  # type: ignore[attr-defined]
+    features: list[Any] = list(dict.fromkeys(v for v in operands if v in small))
+    count = sum(map(size_of, features))
+    if jaxpr.outvars[0] in small or any(v.aval.dtype != np.float64 for v in features):
         return None
     if not 0 < count <= _MAX_FEATURES or _largest(operands) < max(MIN_ENTRIES, 10 * count**2):
         return None
-    rows = jaxpr.replace(invars=[*data, *features], outvars=jaxpr.outvars[:1], eqns=tail)
+    rows = jaxpr.replace(invars=[*data, *features], eqns=tail)
     if _degrees(rows, [0] * len(data) + [1] * len(features))[0] > 2:
         return None
     to_features = jaxpr.replace(outvars=features, eqns=head)
@@ -133,24 +133,12 @@ def expand(
     return Quadratic(centre, *jax.value_and_grad(total)(centre), found)
 
 
-def is_well_conditioned(curvature: Any) -> bool:
-    """Whether the form is accurate: summing products of data squares their condition number."""
-    matrix = np.asarray(curvature)
-    used = np.any(matrix != 0, axis=0)
-    matrix = matrix[np.ix_(used, used)]
-    if not np.isfinite(matrix).all():
-        return False
-    diagonal = abs(np.diag(matrix))
-    norms = np.sqrt(np.where(diagonal > 0, diagonal, abs(matrix).max(0, initial=0)))
-    return bool(np.all(abs(np.linalg.eigvalsh(matrix / np.outer(norms, norms))) > 1e-8))
-
-
 def evaluate(
     program: Program, data: list[Any], form: Quadratic, z: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The total loss at `z`, and the size of the terms that cancel in it."""
+    """The total loss at `z`, and the size of the terms that the form adds to its value."""
     parts = split(program)
     assert parts is not None
     step = _features(parts, data, z)[0] - form.centre
-    linear, bend = step @ form.slope, step @ form.curvature @ step / 2
-    return form.value + linear + bend, jnp.abs(form.value) + jnp.abs(linear) + jnp.abs(bend)
+    reach = abs(step) @ abs(form.slope) + abs(step) @ abs(form.curvature) @ abs(step) / 2
+    return form.value + step @ (form.slope + form.curvature @ step / 2), reach

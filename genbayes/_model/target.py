@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from genbayes._model import energy, quadratic
 from genbayes._model.latents import Latent, Layout
 from genbayes._model.program import Traced
 from genbayes._model.sites import Call
+from genbayes._model.subsets import Subsets
 from genbayes._scoring.unnormalized import Field
 
 # A quadratic form is expanded anew when its terms are this much larger than their sum.
 _MAX_CANCELLATION = 100
+# Terms of this size round to about 1e-6 nats, which no chain can notice.
+_MAX_REACH = 1e10
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -71,12 +75,7 @@ class Target:
     sites: list[DataSite]
     axes: dict[str, Axes]
     traced: Traced
-    rebuild: Callable[[Call, dict[str, np.ndarray]], "Target"]
     _last_bound: dict[str, Any] = field(default_factory=dict, init=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A jaxpr does not pickle, so a worker process traces the model again.
-        return self.rebuild, (self.call, self.traced.replaceable)
 
     @property
     def latents(self) -> list[Latent]:
@@ -116,20 +115,35 @@ class Target:
         """The latent sites that hold any of the flagged coordinates."""
         return [site.name for site in self.latents if coordinates[site.span].any()]
 
+    @cached_property
+    def _subsets(self) -> Subsets:
+        return Subsets(self.traced, self.num_rows)
+
     def bind(self, weights: np.ndarray, z: np.ndarray) -> Any:
         """Row weights as compiled code takes them: if possible, a quadratic form round `z`."""
         program = self.traced.program
         if quadratic.split(program) is None:
             return jax.device_put(weights)
         known, curvature = self._last_bound.get("curvature", (None, None))
-        expand = partial(program.compiled(quadratic.expand), self.traced.data, weights, z)
-        if known is not weights:
-            curvature = expand(True).curvature
-            curvature = curvature if quadratic.is_well_conditioned(curvature) else None
-            self._last_bound["curvature"] = weights, curvature
-        if curvature is None:
-            return jax.device_put(weights)
-        return expand(False)._replace(curvature=curvature)
+        is_new = known is None or not np.array_equal(known, weights)
+        form = program.compiled(quadratic.expand)(self.traced.data, weights, z, is_new)
+        if not is_new:
+            return form._replace(curvature=curvature)
+        self._last_bound["curvature"] = weights, form.curvature
+        return form
+
+    def compress(self, weights: np.ndarray, region: np.ndarray) -> tuple[Traced, Any]:
+        """The cheapest code and bound weights that give the total loss round the points `region`.
+
+        Summing products of the data squares their condition number, so a quadratic form has to
+        prove accurate there.
+        """
+        if quadratic.split(self.traced.program) is not None:
+            form = self.bind(weights, region[0])
+            if all(self.probe(form, z, 0.0)[2][0] < _MAX_REACH for z in region[1:]):
+                return self.traced, form
+        traced, weights = self._subsets.merged(weights)
+        return traced, jax.device_put(weights)
 
     def probe(
         self, bound: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
@@ -146,29 +160,44 @@ class Target:
 
         def plain(z: np.ndarray, prior: float = prior) -> tuple[float, np.ndarray]:
             nonlocal bound
-            bound = self.bind(weights, z) if bound is None else bound
-            value, gradient, extras = self.probe(bound, z, prior)
-            if isinstance(bound, quadratic.Quadratic) and not extras[0] <= _MAX_CANCELLATION * abs(
-                value
-            ):
-                bound = self.bind(weights, z)
-                value, gradient, _ = self.probe(bound, z, prior)
-            return value, gradient
+            if bound is not None:
+                value, gradient, extras = self.probe(bound, z, prior)
+                is_form = isinstance(bound, quadratic.Quadratic)
+                if not is_form or extras[0] <= _MAX_CANCELLATION * abs(value):
+                    return value, gradient
+            bound = self.bind(weights, z)
+            return self.probe(bound, z, prior)[:2]
+
+        if warp is None:
+            return plain
 
         def warped(z: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, slope = plain(warp(z), 0.0)  # type: ignore[misc]
+            loss, slope = plain(warp(z), 0.0)
             value, gradient, _ = self.probe(jax.tree.map(np.zeros_like, bound), z, prior)
-            return loss + value, slope @ warp.matrix + gradient  # type: ignore[union-attr]
+            return loss + value, slope @ warp.matrix + gradient
 
-        return plain if warp is None else warped
+        return warped
 
     def terms(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
-        return (terms for terms, _ in self.traced.stream("terms", points))
+        return self.traced.stream("terms", points)
 
     def losses(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Like `terms`, but with no site's scale applied."""
-        return self.traced.stream("losses", points) if self.is_scaled else self.terms(points)
+        return self.sums(sparse.eye_array(self.num_rows, format="csr"), points, scaled=False)
+
+    def sums(
+        self, groups: sparse.csr_array, points: np.ndarray, *, scaled: bool
+    ) -> Iterator[np.ndarray]:
+        """`groups @ terms`, or `groups @ losses`, in batches of shape (points, groups)."""
+        name = "losses" if self.is_scaled and not scaled else "terms"
+        traced, columns = self._subsets.holding(used := np.unique(groups.indices))
+        batches = traced.stream(name, points)
+        identity = sparse.eye_array(self.num_rows, format="csr")
+        if groups.shape == identity.shape and not (groups != identity).nnz:
+            return batches
+        groups = groups[:, used]
+        return ((groups @ batch.T[columns]).T for batch in batches)
 
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""

@@ -4,7 +4,7 @@ One chain follows the posterior through the data. Its draws are carried forward 
 weights until their effective size halves; only then does it move.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from genbayes._model.dependence.design import membership
 from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Tempering
 from genbayes._rates.problem import Problem
@@ -23,7 +24,8 @@ from genbayes._sampling.sampler import Ensemble, rewhiten
 _BATCHES = 16
 _PASS_DRAWS = 2048
 _MAX_DRAWS = 65_536
-_MAX_LOOKAHEAD = 4096
+# The most steps, or runs of steps, whose losses are held at once.
+_BLOCK = 4096
 _FEWEST_KNOTS = 8
 _KNOT_ROWS = 20_000
 
@@ -41,6 +43,14 @@ class Costs(NamedTuple):
 
     pointwise: np.ndarray
     variance: float
+
+
+class _Block(NamedTuple):
+    """Some steps, with each draw's importance weight before each, and its scaled loss on each."""
+
+    steps: sparse.csr_array
+    weights: np.ndarray
+    terms: np.ndarray
 
 
 def _jackknife_weights(path: Path) -> np.ndarray:
@@ -84,9 +94,7 @@ class Sequence:
         self, points: np.ndarray, steps: sparse.csr_array, scaled: bool = False
     ) -> np.ndarray:
         """The loss of each step, with shape (points, steps), times its site's scale if asked."""
-        target, rows = self.problem.target, np.unique(steps.indices)
-        batches = target.terms(points) if scaled else target.losses(points)
-        losses = (steps[:, rows] @ np.concatenate([batch[:, rows] for batch in batches]).T).T
+        losses = np.concatenate(list(self.problem.target.sums(steps, points, scaled=scaled)))
         return np.where(np.isnan(losses), np.inf, losses)
 
     def _jensen_gaps(
@@ -113,23 +121,36 @@ class Sequence:
         shares = np.array([np.interp(index, knots, hat) for hat in np.eye(count)])
         return np.where(shares > 0, shares * gaps.reshape(len(base), count, -1), 0).sum(1)
 
-    def _costs(
-        self, path: Path, weights: np.ndarray, losses: np.ndarray, steps: sparse.csr_array
-    ) -> Costs:
-        """A segment's costs, with the bias and the variance that a jackknife over batches finds."""
-        base = _jackknife_weights(path)
+    def _estimates(self, z: np.ndarray, base: np.ndarray, block: _Block) -> np.ndarray:
+        """Each step's cost, under each row of jackknife weights."""
+        steps, weights, losses = block
+        if self.problem.target.is_scaled:
+            losses = self._losses(z, steps)
         if self.variant == "predictive":
             least = losses.min(0)
-            estimates = least - np.log(_means(base, weights, np.exp(least - losses)))
-        else:
-            estimates = _means(base, weights, losses)
+            return least - np.log(_means(base, weights, np.exp(least - losses)))
+        estimates = _means(base, weights, losses)
         if self.variant == "in-model":
-            estimates += self._jensen_gaps(path.z, base, weights, losses, steps)
+            estimates += self._jensen_gaps(z, base, weights, losses, steps)
+        return estimates
+
+    def _costs(self, path: Path, blocks: Iterable[_Block]) -> Costs:
+        """A segment's costs, with the bias and the variance that a jackknife over batches finds."""
+        base = _jackknife_weights(path)
+        estimates = np.hstack([self._estimates(path.z, base, block) for block in blocks])
         whole, partial = estimates[0], estimates[1:]
         if not np.isfinite(estimates).all():
             return Costs(np.where(np.isnan(whole), np.inf, whole), np.inf)
         unbiased = whole + (_BATCHES - 1) * (whole - partial.mean(0))
         return Costs(unbiased, (_BATCHES - 1) * np.var(partial.sum(1)))
+
+    def _blocks(self, z: np.ndarray, eta: float, steps: sparse.csr_array) -> Iterator[_Block]:
+        seen = np.zeros((len(z), 1))
+        for start in range(0, steps.shape[0], _BLOCK):
+            block = steps[start : start + _BLOCK]
+            terms = self._losses(z, block, scaled=True)
+            before, seen = np.hsplit(np.cumsum(np.hstack([seen, terms]), 1), [-1])
+            yield _Block(block, relative_weights(-eta * before), terms)
 
     def _wanted_draws(self, path: Path, losses: np.ndarray, length: int, scored: int) -> int:
         """How many draws a segment of `length` steps deserves. Errors of short ones average out."""
@@ -153,27 +174,26 @@ class Sequence:
     ) -> tuple[Path, np.ndarray, Costs]:
         """Draws after `done` steps, the costs within their reach, and their weights after."""
         sampler, total = self.problem.sampler, one.steps.shape[0]
-        ahead = one.steps[done : min(done + int(np.clip(done, 32, _MAX_LOOKAHEAD)), total)]
-        paths, losses, wanted = [], np.zeros((0, ahead.shape[0])), self.min_draws
-        while wanted > 1.2 * len(losses):
-            ensemble, more = sampler.advance(
-                tempering, ensemble, wanted - len(losses), rng, tune=False
-            )
+        ahead = one.steps[done : min(done + max(done, 32), total)]
+        # On large data the reach is found to the nearest run of steps.
+        count = ahead.shape[0]
+        stride = -(-count // _BLOCK)
+        runs = membership(np.arange(count) // stride, np.ones(count), -(-count // stride)) @ ahead
+        paths, terms, wanted = [], np.zeros((0, runs.shape[0])), self.min_draws
+        while wanted > 1.2 * len(terms):
+            ensemble, more = sampler.advance(tempering, ensemble, wanted - len(terms), rng)
             paths += more
-            path, losses = (
-                joined(paths),
-                np.vstack([losses, self._losses(more[0].z, ahead, scaled=True)]),
-            )
-            weights = relative_weights(-one.eta * np.cumsum(np.pad(losses, [(0, 0), (1, 0)]), 1))
-            length = int(
-                np.argmax(np.append(effective_size(weights[:, :-1]) < len(losses) / 2, True))
-            )
-            wanted = self._wanted_draws(path, losses, length, total - self.start)
+            path = joined(paths)
+            terms = np.vstack([terms, self._losses(more[0].z, runs, scaled=True)])
+            weights = relative_weights(-one.eta * np.cumsum(np.pad(terms, [(0, 0), (1, 0)]), 1))
+            reach = int(np.argmax([*(effective_size(weights[:, :-1]) < len(terms) / 2), True]))
+            length = min(reach * stride, count)
+            wanted = self._wanted_draws(path, terms, length, total - self.start)
         sampler.check_stayed(tempering, path.z, path.statistics)
-        if self.problem.target.is_scaled:
-            losses = self._losses(path.z, ahead)
-        costs = self._costs(path, weights[:, :length], losses[:, :length], ahead[:length])
-        return path, weights[:, length], costs
+        blocks: Iterable[_Block] = [_Block(ahead[:length], weights[:, :reach], terms[:, :reach])]
+        if stride > 1:
+            blocks = self._blocks(path.z, one.eta, ahead[:length])
+        return path, weights[:, reach], self._costs(path, blocks)
 
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 from scipy.special import logsumexp
@@ -29,13 +32,13 @@ class HeldOut(NamedTuple):
 
 
 def _batches(handle: Handle, folds: Folds) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Log weights and untempered losses, shaped (draw, fold), a batch of draws at a time."""
+    """The losses that each fold drops and scores, shaped (draw, fold), a batch at a time."""
     target, z = handle.problem.target, handle.draws.flat
-    is_same = handle.tempering.warp is None and not target.is_scaled
-    terms = target.terms(handle.influence_points(z))
-    pairs = ((t, t) for t in terms) if is_same else zip(terms, target.losses(z), strict=True)
-    for dropped, scored in pairs:
-        yield handle.eta * (folds.dropped @ dropped.T).T, (folds.scored @ scored.T).T
+    dropped = target.sums(folds.dropped, handle.influence_points(z), scaled=True)
+    is_plain = handle.tempering.warp is None and not target.is_scaled
+    if is_plain and not (folds.dropped != folds.scored).nnz:
+        return ((batch, batch) for batch in dropped)
+    return zip(dropped, target.sums(folds.scored, z, scaled=False), strict=True)
 
 
 def _average(log_weights: np.ndarray, losses: np.ndarray, is_likelihood: bool) -> float:
@@ -44,21 +47,32 @@ def _average(log_weights: np.ndarray, losses: np.ndarray, is_likelihood: bool) -
     return np.exp(log_weights) @ losses
 
 
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _accumulate(is_likelihood: bool, eta: float, sums: Any, first: Any, batch: Any) -> Any:
+    """Add a batch of draws to the sums, each measured from the first draw so as not to overflow."""
+
+    # XLA sums over a first axis ten times slower than it runs this loop.
+    def add(sums: Any, draw: Any) -> tuple[Any, None]:
+        shifted, excess = eta * (draw[0] - first[0]), draw[1] - first[1]
+        weights = jnp.exp(shifted)
+        values = jnp.exp(shifted - excess) if is_likelihood else weights * excess
+        return jax.tree.map(jnp.add, sums, [weights, values, shifted, shifted**2]), None
+
+    return jax.lax.scan(add, sums, batch)[0]
+
+
 @np.errstate(all="ignore")
 def _unsmoothed(handle: Handle, folds: Folds) -> tuple[np.ndarray, np.ndarray]:
     """Plain importance sampling in one pass, and the spread of each fold's log weights."""
-    is_likelihood = handle.problem.target.is_likelihood
-    sums, first = np.zeros((4, len(folds.repeats))), None
-    for log_weights, losses in _batches(handle, folds):
-        first = first or (log_weights[0], losses[0])
-        shifted, excess = log_weights - first[0], losses - first[1]
-        weights = np.exp(shifted)
-        values = weights * (np.exp(-excess) if is_likelihood else excess)
-        for total, part in zip(sums, (weights, values, shifted, shifted**2), strict=True):
-            total += part.sum(0)
-    weight, value, mean, square = sums / len(handle.draws.flat)
+    is_likelihood, batches = handle.problem.target.is_likelihood, _batches(handle, folds)
+    opening = next(batches)
+    first = jax.device_put([part[0] for part in opening])
+    sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
+    for batch in chain([opening], batches):
+        sums = _accumulate(is_likelihood, handle.eta, jax.block_until_ready(sums), first, batch)
+    weight, value, mean, square = np.array(sums) / len(handle.draws.flat)
     excess = -np.log(value / weight) if is_likelihood else value / weight
-    return first[1] + excess, np.sqrt(np.maximum(square - mean**2, 0))  # type: ignore[index]
+    return opening[1][0] + excess, np.sqrt(np.maximum(square - mean**2, 0))
 
 
 def _refit(
@@ -78,7 +92,7 @@ def _refit(
             centre=warp.centre + sample(Tempering(weights)).flat.mean(0) - reference
         )
     z = sample(Tempering(weights, warp)).flat
-    losses = np.concatenate([(scored @ rows.T)[0] for rows in problem.target.losses(z)])
+    losses = np.concatenate(list(problem.target.sums(scored, z, scaled=False)))[:, 0]
     return _average(np.full(len(z), -np.log(len(z))), losses, problem.target.is_likelihood)
 
 
@@ -97,8 +111,8 @@ def held_out_losses(handle: Handle, folds: Folds, rng: np.random.Generator) -> H
         columns = (
             np.concatenate(batches).T for batches in zip(*_batches(handle, part), strict=True)
         )
-        for fold, log_weights, values in zip(block, *columns, strict=True):
-            smoothed, pareto_k[fold] = pareto_smooth(log_weights)
+        for fold, dropped, values in zip(block, *columns, strict=True):
+            smoothed, pareto_k[fold] = pareto_smooth(handle.eta * dropped)
             losses[fold] = _average(smoothed, values, problem.target.is_likelihood)
 
     refitted = is_private | (pareto_k > min(0.7, 1 - 1 / np.log10(len(z))))

@@ -50,13 +50,10 @@ class Handle:
     """The model as it was when fitted, the posterior that was sampled, and its draws."""
 
     problem: Problem
+    eta: float
     tempering: Tempering
     draws: Draws
     has_counts: bool
-
-    @property
-    def eta(self) -> float:
-        return float(self.tempering.weights.sum() / self.problem.design.num_rows)
 
     def thinned(self, most: int) -> np.ndarray:
         """At most `most` of the unconstrained draws, evenly spaced."""

@@ -1,7 +1,9 @@
 """One chain of NumPyro's NUTS in whitened coordinates, compiled once for all posteriors."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +19,13 @@ from genbayes._model.program import Program
 from genbayes._model.target import Target, Tempering, Warp
 from genbayes._sampling.keys import key_at
 from genbayes._sampling.whitening import stretch
-from genbayes._sampling.workers import Interrupted, report_steps
+from genbayes._sampling.workers import current_link
 
 STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
 _BUFFER = 256
 _SECONDS_PER_CALL = 0.25
 # Up to this size an identity warp costs next to nothing, and lets `Sandwich` share the code.
-_FREE_WARP_SIZE = 64
+_FREE_WARP_SIZE = 32
 
 
 # The packed state, a row for each step taken, and the counts of steps and of leapfrogs.
@@ -55,6 +57,15 @@ class Path(NamedTuple):
     statistics: dict[str, np.ndarray]
 
 
+class _Inputs(NamedTuple):
+    """The arguments of one call of `_advance`."""
+
+    data: list[Any]
+    posterior: tuple[Any, Warp | None, Any, Any]
+    state: Any
+    controls: Any
+
+
 def joined(paths: list[Path]) -> Path:
     """Legs that follow one another at one scale, as a single path."""
     origins = np.cumsum([0 * paths[0].u[0], *(path.u[-1] for path in paths[:-1])], axis=0)
@@ -67,20 +78,12 @@ def joined(paths: list[Path]) -> Path:
     )
 
 
-def _advance(
-    program: Program,
-    max_tree_depth: int,
-    data: list[Any],
-    posterior: tuple[Any, Warp | None, jax.Array, jax.Array],
-    state: jax.Array,
-    controls: jax.Array,
-) -> Carry:
+def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax.Array) -> Carry:
     """Take steps until `stop`, or until the leapfrog budget is spent.
 
     Values travel in a few flat arrays, because XLA compiles one kernel for each array.
     """
-    bound, warp, origin, scale = posterior
-    seed, first, stop, budget, tune = controls
+    data, (bound, warp, origin, scale), state, (seed, first, stop, tune) = inputs
     size = len(origin)
 
     def potential(u: jax.Array) -> jax.Array:
@@ -124,46 +127,79 @@ def _advance(
     return lax.while_loop(lambda c: (c[2][0] < stop) & (c[2][1] < budget), step, carry)
 
 
-@dataclass
+def _advance_batch(
+    program: Program, max_tree_depth: int, lanes: list[_Inputs], shared: Any, budget: jax.Array
+) -> Carry:
+    """`_advance` for each lane. Data that they share turn matrix–vector products into one."""
+
+    def advance(lane: _Inputs) -> Carry:
+        return _advance(program, max_tree_depth, lane._replace(data=shared or lane.data), budget)
+
+    return jax.vmap(advance)(jax.tree.map(lambda *parts: jnp.stack(parts), *lanes))
+
+
+@dataclass(frozen=True)
 class Nuts:
     target: Target
     target_accept_prob: float
     max_tree_depth: int
-    leapfrogs_per_call: int = 32
+    _leapfrogs_per_call: dict[Hashable, int] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Nuts, (self.target, self.target_accept_prob, self.max_tree_depth)
 
     def run(self, tempering: Tempering, leg: Leg) -> Path:
-        """Run a leg in calls short enough for the progress bar and for Ctrl-C."""
+        """Run a leg, as a task of `Workers`, in calls short enough for its bar and for Ctrl-C."""
+        link = current_link.get()
+        assert link is not None
         size, warp = len(leg.chain.z), tempering.warp
         if warp is None and size <= _FREE_WARP_SIZE:
             warp = Warp(np.zeros(size), np.eye(size))
-        advance = self.target.traced.program.compiled(_advance, self.max_tree_depth)
-        bound = self.target.bind(
-            tempering.weights, leg.chain.z if warp is None else warp(leg.chain.z)
-        )
+        # The start, and two points three sds from it in every whitened coordinate.
+        offsets = np.stack([np.zeros(size), np.ones(size), np.sign(np.cos(np.arange(size) ** 2))])
+        points = leg.chain.z + stretch(leg.scale, 3 * offsets)
+        traced, bound = self.target.compress(tempering.weights, warp(points) if warp else points)
         posterior = bound, warp, leg.chain.z, leg.scale
         log_step = np.log(leg.chain.step_size)
         tuning = [log_step, log_step, 0, 0, log_step]
         state = np.hstack([np.zeros(2 * size + 1), self.target_accept_prob, tuning])
+        # Calls of one kind run the same compiled code.
+        kind = traced.program, jax.tree.structure(posterior)
+        call: Callable[[_Inputs], Any] = partial(self._call, kind, _advance)
+        if link.lockstep:
+            call = partial(link.lockstep.call, kind, self._call_batch)
         parts: list[np.ndarray] = []
         done = 0
         while done < leg.steps or not parts:
-            stop = min(leg.steps, done + _BUFFER)
-            controls = np.array([leg.seed, done, stop, self.leapfrogs_per_call, leg.tune])
-            began = time.perf_counter()
-            result = advance(self.target.traced.data, posterior, state, controls)
-            state, rows, (reached, leapfrogs) = map(np.asarray, result)
-            pace = leapfrogs / (time.perf_counter() - began)
-            self.leapfrogs_per_call = max(1, int(pace * _SECONDS_PER_CALL))
+            controls = np.array([leg.seed, done, min(leg.steps, done + _BUFFER), leg.tune])
+            state, rows, (reached, _) = call(_Inputs(traced.data, posterior, state, controls))
             parts.append(rows[: reached - done])
+            link.report(int(reached - done), partial(_path, leg, parts, state))
             done = reached
-            if report_steps(len(parts[-1])):
-                raise Interrupted(_path(leg, np.concatenate(parts), state))
-        return _path(leg, np.concatenate(parts), state)
+        return _path(leg, parts, state)
+
+    def _call(self, kind: Any, function: Callable[..., Carry], *arguments: Any) -> list[np.ndarray]:
+        """Call a compiled function with a budget of leapfrogs, and learn how many fit a call."""
+        compiled = kind[0].compiled(function, self.max_tree_depth)
+        began, budget = time.perf_counter(), self._leapfrogs_per_call.get(kind, 8)
+        state, rows, counts = map(np.asarray, compiled(*arguments, budget))
+        pace = counts[..., 1].max() / (time.perf_counter() - began)
+        self._leapfrogs_per_call[kind] = max(1, int(pace * _SECONDS_PER_CALL))
+        return [state, rows, counts]
+
+    def _call_batch(self, kind: Any, lanes: list[_Inputs], width: int) -> list[Any]:
+        padded, shared = (lanes * width)[:width], lanes[0].data
+        if all(lane.data is shared for lane in lanes):
+            padded = [lane._replace(data=[]) for lane in padded]
+        else:
+            shared = []
+        results = self._call(kind, _advance_batch, padded, shared)
+        return list(zip(*results, strict=True))[: len(lanes)]
 
 
-def _path(leg: Leg, rows: np.ndarray, state: np.ndarray) -> Path:
+def _path(leg: Leg, parts: list[np.ndarray], state: np.ndarray) -> Path:
     size = len(leg.chain.z)
-    u, gradient, statistics = np.split(rows, [size, 2 * size], axis=1)
+    u, gradient, statistics = np.split(np.concatenate(parts), [size, 2 * size], axis=1)
     z = leg.chain.z + stretch(leg.scale, u)
     averaged_log_step = state[-4]
     end = Chain(z[-1] if len(z) else leg.chain.z, float(np.exp(averaged_log_step)))

@@ -77,8 +77,9 @@ class Sampler:
         """Compile NUTS on another thread, while this one checks the model and finds its mode."""
         size = self.target.size
         self.target.traced.data  # noqa: B018 - both threads need this, so prepare it first
-        leg = Leg(Chain(np.zeros(size), 1.0), self._as_scale(np.ones(size)), 0, 0, False)
-        in_background(partial(self.nuts.run, Tempering(np.ones(self.target.num_rows))), leg)
+        leg = Leg(Chain(np.zeros(size), 1.0), self._as_scale(np.zeros(size)), 0, 0, False)
+        run = partial(self.nuts.run, Tempering(np.ones(self.target.num_rows)))
+        in_background(partial(self.workers.map, run), [leg])
 
     def find_modes(self, tempering: Tempering) -> list[Mode]:
         """The minimum below each start. The best true one comes first."""
@@ -130,7 +131,7 @@ class Sampler:
         steps: int,
         rng: np.random.Generator,
         *,
-        tune: bool,
+        tune: bool = False,
         on_steps: Callable[[int], Any] = lambda count: None,
     ) -> tuple[Ensemble, list[Path]]:
         legs = [Leg(chain, ensemble.scale, steps, new_seed(rng), tune) for chain in ensemble.chains]
@@ -169,7 +170,7 @@ class Sampler:
     ) -> Draws:
         """Draws from one posterior, starting from the chains `near` a similar one, if given.
 
-        Ctrl-C raises `Interrupted`, with the draws if every chain has made some.
+        Ctrl-C raises `Interrupted`, with any draws that have been made.
         """
         ensemble = self.start(tempering, num_chains, rng) if near is None else near
         ensemble = ensemble._replace(chains=(ensemble.chains * num_chains)[:num_chains])
@@ -183,8 +184,7 @@ class Sampler:
                     tempering, ensemble, num_samples, rng, tune=False, on_steps=bar.update
                 )
             except Interrupted as stop:
-                complete = len(stop.made) == num_chains and all(stop.made)
-                raise Interrupted(_stack(stop.made, ensemble) if complete else None) from None
+                raise Interrupted(_salvage(stop.made, ensemble)) from None
         draws = _stack(paths, ensemble)
         mode = ensemble.mode if near is None else None
         self.check_stayed(tempering, draws.flat, draws.statistics, mode)
@@ -233,8 +233,16 @@ def _is_standard_normal(paths: list[Path]) -> bool:
     return bool(misfit < 0.1 and not any(p.statistics["diverging"][10:].any() for p in paths))
 
 
+def _salvage(made: list[Path | None], ensemble: Ensemble) -> Draws | None:
+    """The draws of interrupted chains, less any that a small pool had hardly begun."""
+    paths = [path for path in made if path is not None]
+    longest = max((len(path.z) for path in paths), default=0)
+    return _stack([p for p in paths if 10 * len(p.z) > longest], ensemble) if longest else None
+
+
 def _stack(paths: list[Path], ensemble: Ensemble) -> Draws:
     count = min(len(path.z) for path in paths)
+    ensemble = ensemble._replace(chains=[path.end for path in paths])
     statistics = {
         name: np.stack([path.statistics[name][:count] for path in paths])
         for name in paths[0].statistics

@@ -4,12 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
+from genbayes._sampling import lockstep
+from genbayes._sampling.lockstep import Lockstep
 from genbayes._sampling.numerics import numerics
 
 Item = TypeVar("Item")
@@ -24,30 +26,43 @@ class Interrupted(KeyboardInterrupt):
         self.made = made
 
 
-class _Supervision(threading.local):
-    stop: threading.Event | None = None
+@dataclass
+class Link:
+    """What a task shares with the thread that waits for it. In another process, nothing."""
+
+    stop: threading.Event = field(default_factory=threading.Event)
     on_steps: Callable[[int], Any] | None = None
+    lockstep: Lockstep | None = None
+    made: Callable[[], Any] = lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, ()
+
+    def report(self, steps: int, made: Callable[[], Any]) -> None:
+        """Count some steps, leave a way to get the work so far, and end the task if asked to."""
+        self.made = made
+        if self.on_steps:
+            self.on_steps(steps)
+        if self.stop.is_set():
+            raise Interrupted
 
 
-_current = _Supervision()
+current_link: ContextVar[Link | None] = ContextVar("link", default=None)
 
 
-def report_steps(count: int) -> bool:
-    """Tell the progress bar, if any, and return whether the task should stop."""
-    if _current.on_steps:
-        _current.on_steps(count)
-    return _current.stop is not None and _current.stop.is_set()
-
-
-def _in_float64(task: Callable[[Item], Result], item: Item) -> Result:
-    with numerics():
-        return task(item)
+def _run(task: Callable[[Item], Result], item: Item, link: Link | None) -> Result:
+    token = current_link.set(link)
+    try:
+        with numerics():
+            return task(item)
+    finally:
+        current_link.reset(token)
 
 
 def in_background(task: Callable[[Item], Any], item: Item) -> None:
     """Start a task whose only use is to fill a cache. Whoever needs it meets any error again."""
     threads = ThreadPoolExecutor(1)
-    threads.submit(_in_float64, task, item)
+    threads.submit(_run, task, item, None)
     threads.shutdown(wait=False)
 
 
@@ -75,38 +90,39 @@ class Workers:
         """The task's result for each item. A `label` gets a bar that counts finished tasks.
 
         With `on_steps`, the tasks are chains, which all run at once so that they keep level.
+        Ctrl-C does not wait for the tasks, which end by themselves at their next report.
         """
-        if _current.stop is not None:
+        if current_link.get() is not None:
             return [task(item) for item in items]
+        batch = Lockstep(len(items)) if self.executor is None and lockstep.is_worthwhile() else None
+        threads = ThreadPoolExecutor(
+            batch.width if batch else len(items) if on_steps else os.cpu_count()
+        )
         stop = threading.Event()
+        links = [Link(stop, on_steps, batch) for _ in items]
+        futures: list[Future[Result]] = []
 
-        def supervised(item: Item) -> Result:
-            _current.stop, _current.on_steps = stop, on_steps
-            return _in_float64(task, item)
+        def ended(_: Future[Result]) -> None:
+            bar.update()
+            if batch:
+                batch.expect_fewer(1)
 
-        count = len(items) if on_steps else os.cpu_count()
-        with ThreadPoolExecutor(count) as threads, self.bar(label, len(items)) as bar:
-            pool: Executor = threads
-            run: Callable[[Item], Any] = supervised
-            if self.executor is not None:
-                pool, run = self.executor, partial(_in_float64, task)
-            futures: list[Future[Result]] = []
+        with self.bar(label, len(items)) as bar:
             try:
-                for item in items:
-                    futures.append(pool.submit(run, item))
-                    futures[-1].add_done_callback(lambda _: bar.update())
+                for item, link in zip(items, links, strict=True):
+                    futures.append((self.executor or threads).submit(_run, task, item, link))
+                    futures[-1].add_done_callback(ended)
                 return [future.result() for future in futures]
-            except BaseException as error:
+            except KeyboardInterrupt:
+                raise Interrupted(list(map(_made_by, futures, links))) from None
+            finally:
                 stop.set()
                 for future in futures:
                     future.cancel()
-                if isinstance(error, KeyboardInterrupt) and self.executor is None:
-                    raise Interrupted([_made_by(future) for future in futures]) from None
-                raise
+                if batch:
+                    batch.expect_fewer(len(items) - len(futures))
+                threads.shutdown(wait=False)
 
 
-def _made_by(future: Future[Any]) -> Any:
-    if future.cancelled():
-        return None
-    error = future.exception()
-    return future.result() if error is None else getattr(error, "made", None)
+def _made_by(future: Future[Any], link: Link) -> Any:
+    return future.result() if future.done() and not future.exception() else link.made()

@@ -164,8 +164,8 @@ def fit(
             raise
         draws = stop.made
         notices.append(
-            f"Sampling was interrupted after {draws.z.shape[1]} of {num_samples} draws per chain. "
-            "Fit again for the rest."
+            f"Sampling was interrupted after {draws.z.shape[1]} of {num_samples} draws, in "
+            f"{len(draws.z)} of {num_chains} chains. Fit again for the rest."
         )
 
     values = target.constrain(draws.flat)
@@ -188,7 +188,7 @@ def fit(
     problem = replace(
         problem, sampler=replace(problem.sampler, workers=Workers(None, progress_bar))
     )
-    return Fit(record, Handle(problem, tempering, draws, counts is not None))
+    return Fit(record, Handle(problem, record.eta, tempering, draws, counts is not None))
 
 
 def _check_storage(target: Target, num_draws: int) -> None:

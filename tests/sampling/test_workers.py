@@ -2,14 +2,15 @@ import itertools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
 import genbayes as gb
-from genbayes._sampling import nuts
-from tests.models import TOY_DATA, fit, line_data, regression, toy
+from genbayes._sampling.workers import Link
+from tests.models import TOY_DATA, fit, line_data, prequential, regression, toy
 
 
 @pytest.fixture
@@ -17,14 +18,14 @@ def ctrl_c_after(monkeypatch):
     """Send a real SIGINT once the chains have made this many calls to the sampler."""
 
     def arm(calls):
-        counter, report_steps = itertools.count(), nuts.report_steps
+        counter, report = itertools.count(), Link.report
 
-        def counting(steps):
+        def counting(*args):
             if next(counter) == calls:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            return report_steps(steps)
+            report(*args)
 
-        monkeypatch.setattr(nuts, "report_steps", counting)
+        monkeypatch.setattr(Link, "report", counting)
         return counter
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -43,11 +44,32 @@ def test_ctrl_c_keeps_the_draws_already_made(ctrl_c_after):
     assert not any("interrupted" in notice for notice in whole.notices)
 
 
-def test_ctrl_c_stops_a_selector(ctrl_c_after):
+def test_ctrl_c_keeps_the_draws_of_a_pool_that_is_too_small_for_all_the_chains(ctrl_c_after):
+    with ThreadPoolExecutor(2) as pool:
+        ctrl_c_after(100)
+        stopped = fit(toy, TOY_DATA, eta=1, num_samples=10_000_000, executor=pool)
+    assert len(stopped.get_samples(group_by_chain=True)["theta"]) <= 2
+    assert "of 4 chains" in stopped.notices[0]
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        partial(fit, toy, np.arange(9.0), eta=gb.SafeBayes(shuffles=100)),
+        partial(fit, regression, *line_data(0), eta=gb.Coverage(replicates=2000)),
+        partial(prequential, regression, *line_data(0), eta=1, num_samples=100_000),
+        lambda: gb.loo(fit(toy, [-30, 0, 30], eta=1, num_warmup=0, num_samples=50)),
+    ],
+)
+def test_ctrl_c_stops_a_verb_and_its_tasks(verb, ctrl_c_after):
+    before = set(threading.enumerate())
     calls = ctrl_c_after(20)
     with pytest.raises(KeyboardInterrupt):
-        fit(regression, *line_data(0), eta=gb.SafeBayes(shuffles=100))
-    assert next(calls) < 500
+        verb()
+    for thread in set(threading.enumerate()) - before:
+        if not thread.daemon:
+            thread.join()
+    assert next(calls) < 100
 
 
 def test_fits_from_two_threads_do_not_disturb_each_other():

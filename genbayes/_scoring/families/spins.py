@@ -157,6 +157,23 @@ class Potts(MarkovField):
         pick = namespace(logits, values, x).take_along_axis
         return pick(logits, values, axis=0) - pick(logits, x[None], axis=0)
 
+    def patterns(self, x: Array) -> Patterns | None:
+        """With shared parameters, a score depends on the states of a node and of its neighbours."""
+        states, radix = self.num_states, int(self.graph.degrees.max()) + 1
+        size = states * radix**states
+        if self.coupling.shape != (1,) or self.external_field.shape[:-1] != (1,):
+            return None
+        if size > x.shape[-1]:
+            return None
+        # A pattern's number has a digit for the count of neighbours in each state.
+        places = radix ** np.arange(states)
+        index = (states * self.graph.neighbour_sums(1.0 * radix**x) + x).astype(int)
+        counts = _tally(index, size)
+        neighbours = np.arange(size)[:, None] // states // places % radix
+        neighbours = neighbours * counts.reshape(-1, size).any(0)[:, None]
+        lone_nodes = Potts(0.0, (self.coupling[0] * neighbours + self.external_field)[:, None], [])
+        return Patterns(lone_nodes, (np.arange(size) % states)[:, None], index, counts)
+
     def _indicators(self, x: Array) -> Array:
         """Whether each node is in each state, with the states on a new first axis."""
         return 1.0 * (x[None] == np.arange(self.num_states).reshape((-1,) + (1,) * x.ndim))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import gammaincc, gammaln, i0e, i1e, ndtr
+from jax.scipy.special import gammaincc, gammaln, i0e, i1e, logsumexp, ndtr
 
 from genbayes._scoring.arrays import Array, nan_unless
 from genbayes._scoring.distributions import Normalized, unexpanded
@@ -27,6 +27,8 @@ def log_power_integral(q: Unnormalized, power: float) -> jax.Array:
             value = _POWER_INTEGRALS[type(base)](base, power)
         elif type(base) is dist.Poisson and power == 2:
             value = jnp.log(i0e(2.0 * base.rate))
+        elif base.support.is_discrete:
+            value = logsumexp(power * quadrature(base).log_weights, axis=0)
         else:
             density = Normalized(base)
             value = jnp.log(
@@ -83,13 +85,24 @@ def _beta_power(q: dist.Beta, power: float) -> Array:
     return _dirichlet_power(jnp.stack(both, axis=-1), power)
 
 
+def _coin_power(q: dist.BernoulliLogits, power: float) -> Array:
+    logits = 1.0 * q.logits
+    return jax.nn.softplus(power * logits) - power * jax.nn.softplus(logits)
+
+
+def _categorical_power(q: dist.CategoricalLogits, power: float) -> Array:
+    return logsumexp(power * jax.nn.log_softmax(1.0 * q.logits), axis=-1)
+
+
 def _von_mises_power(q: dist.VonMises, power: float) -> Array:
     kappa = 1.0 * q.concentration
     return jnp.log(2 * np.pi * i0e(power * kappa)) - power * jnp.log(2 * np.pi * i0e(kappa))
 
 
 _POWER_INTEGRALS: dict[type, Callable[[Any, float], Array]] = {
+    dist.BernoulliLogits: _coin_power,
     dist.Beta: _beta_power,
+    dist.CategoricalLogits: _categorical_power,
     dist.Cauchy: lambda q, power: _student_power(1.0, q.scale, power),
     dist.Dirichlet: lambda q, power: _dirichlet_power(q.concentration, power),
     dist.Exponential: lambda q, power: _gamma_power(1.0, q.rate, power),

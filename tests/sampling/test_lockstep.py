@@ -1,0 +1,80 @@
+"""The path that accelerators take, on the CPU."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import genbayes as gb
+from genbayes._sampling import lockstep, nuts
+from genbayes._sampling.workers import Workers, current_link
+from tests.assertions import assert_moments
+from tests.models import TOY_DATA, draws_of, fit, toy, toy_posterior
+
+
+@pytest.fixture
+def batched(monkeypatch):
+    """Turns batching on, and returns the list that receives the size of each batch."""
+
+    def turn_on():
+        sizes, call_batch = [], nuts.Nuts._call_batch
+
+        def counting(self, kind, lanes, width):
+            sizes.append(len(lanes))
+            return call_batch(self, kind, lanes, width)
+
+        monkeypatch.setattr(lockstep, "is_worthwhile", lambda: True)
+        monkeypatch.setattr(nuts.Nuts, "_call_batch", counting)
+        return sizes
+
+    return turn_on
+
+
+def test_batched_chains_make_the_draws_of_separate_ones(batched):
+    apart = draws_of(fit(toy, TOY_DATA, eta=0.5), "theta")
+    sizes = batched()
+    together = draws_of(fit(toy, TOY_DATA, eta=0.5), "theta")
+    assert max(sizes) == 4
+    np.testing.assert_allclose(together, apart, atol=1e-6)
+    assert_moments(together, *toy_posterior(TOY_DATA, 0.5))
+
+
+def field(spins):
+    coupling = numpyro.sample("coupling", dist.Normal(0, 1))
+    q = gb.families.Ising(coupling, 0.0, gb.families.lattice(6, 6))
+    gb.score_factor("spins", gb.rules.Pseudolikelihood(), q, obs=spins)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "eta"),
+    [
+        (toy, TOY_DATA, gb.SafeBayes(shuffles=5)),
+        (field, np.random.default_rng(0).choice([-1, 1], 36), gb.Coverage(0.8, replicates=10)),
+    ],
+)
+def test_batched_passes_and_replicates_give_the_same_evidence(
+    model, data, eta, batched, monkeypatch
+):
+    # No replicate may be served by reweighting, so each needs a chain, on data of its own.
+    monkeypatch.setattr("genbayes._rates.coverage._MIN_EFFECTIVE", np.inf)
+    apart = fit(model, data, eta=eta, num_samples=1).selection
+    sizes = batched()
+    together = fit(model, data, eta=eta, num_samples=1).selection
+    assert max(sizes) >= 10
+    for name in apart:
+        np.testing.assert_allclose(together[name], apart[name], rtol=1e-4)
+
+
+def test_tasks_of_unequal_length_are_batched_by_kind_and_share_an_error(batched):
+    batched()
+
+    def scaled(factor, values, width):
+        return [factor * 1 / value for value in values]
+
+    def task(count):
+        call = current_link.get().lockstep.call
+        return sum(call(count % 3, scaled, count) for _ in range(count))
+
+    assert Workers().map(task, range(1, 50)) == pytest.approx([i % 3 for i in range(1, 50)])
+    with pytest.raises(ZeroDivisionError):
+        Workers().map(lambda value: current_link.get().lockstep.call(1, scaled, value), range(50))
