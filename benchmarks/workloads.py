@@ -63,16 +63,16 @@ def heavy_tailed(score, x):
     score(lambda x: -power * jnp.log1p(((x - location) / scale) ** 2), x)
 
 
-def hierarchy(group, x, y):
+def hierarchy(group, x, y, groups=96):
     mean, slope = (numpyro.sample(name, dist.Normal(0, 5)) for name in ("mean", "slope"))
     spread, noise = (numpyro.sample(name, dist.HalfNormal(2)) for name in ("spread", "noise"))
-    raw = numpyro.sample("raw", dist.Normal().expand([96]))
+    raw = numpyro.sample("raw", dist.Normal().expand([groups]))
     numpyro.sample("y", dist.Normal(mean + spread * raw[group] + slope * x, noise), obs=y)
 
 
-def grouped_data(rng):
-    group, x = rng.integers(96, size=1000), rng.normal(size=1000)
-    return group, x, 0.7 * rng.normal(size=96)[group] + x + rng.normal(size=1000)
+def grouped_data(rng, groups=96, rows=1000):
+    group, x = rng.integers(groups, size=rows), rng.normal(size=rows)
+    return group, x, 0.7 * rng.normal(size=groups)[group] + x + rng.normal(size=rows)
 
 
 def normal_statistics(x):

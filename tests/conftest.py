@@ -2,7 +2,8 @@ import jax
 import pytest
 from hypothesis import settings
 
-import genbayes  # noqa: F401 - before any test module imports ArviZ and then NumPyro
+# This imports genbayes before any test module imports ArviZ and then NumPyro.
+from tests.models import VERBS
 
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=15, database=None)
 settings.load_profile("quick")
@@ -13,3 +14,8 @@ def float64():
     """Double precision, for tests that call JAX code outside a verb."""
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=VERBS)
+def verb(request):
+    return VERBS[request.param]

@@ -14,6 +14,12 @@ from genbayes._model.sites import Call
 
 fit = partial(gb.fit, progress_bar=False)
 prequential = partial(gb.prequential, progress_bar=False)
+# Each verb that takes a model. The selectors, `loo` and `compare` go by way of `fit`.
+VERBS = {
+    "fit": partial(fit, eta=0.5),
+    "estimate": gb.estimate,
+    "prequential": partial(prequential, eta=0.5),
+}
 TOY_DATA = np.array([1.0, 2.0, 3.0])
 
 

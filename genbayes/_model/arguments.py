@@ -76,6 +76,16 @@ class Frame(np.lib.mixins.NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*inputs, **kwargs)
 
 
+class Labels(list[str]):
+    """A list of text that compares with one label as an array would, and not as simply unequal."""
+
+    def __eq__(self, other: object) -> Any:
+        return np.array(self) == other if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return np.logical_not(self == other)
+
+
 def as_array(values: Any) -> np.ndarray:
     """A copy as float64, int64 or bool, with missing entries as NaN. Text stays text."""
     if np.ma.is_masked(values):
@@ -113,6 +123,8 @@ def copy_argument(value: Any) -> Any:
         return {key: copy_argument(entry) for key, entry in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*map(copy_argument, value))
+    if isinstance(value, list) and value and all(isinstance(entry, str) for entry in value):
+        return Labels(value)
     if isinstance(value, list | tuple):
         return as_array(value) if _is_data(value) else type(value)(map(copy_argument, value))
     if isinstance(value, Mapping):

@@ -133,7 +133,7 @@ def build_target(call: Call) -> Target:
             "coupling": jnp.stack([site.coupling() for site in data]),
         }
 
-    z = np.zeros(max(latent.span.stop for latent in layout.values()))
+    z = jax.ShapeDtypeStruct((max(latent.span.stop for latent in layout.values()),), float)
     traced = trace(evaluate, fields, z, hot=("log_prior", "terms"))
     return Target(call, layout, data_sites, axes, traced)
 

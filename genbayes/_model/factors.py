@@ -240,7 +240,7 @@ def _label(function: Any) -> str:
     if not inspect.isfunction(function):
         return repr(function)
     scope = inspect.getclosurevars(function)
-    settings = [v for v in (scope.nonlocals | scope.globals).values() if isinstance(v, Number)]  # type: ignore[operator]
+    settings = [v for v in {**scope.nonlocals, **scope.globals}.values() if isinstance(v, Number)]
     code = function.__code__
     recipe = code.co_code, code.co_consts, code.co_names, function.__defaults__, settings
     return f"{function.__name__} #{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"

@@ -11,7 +11,7 @@ from numpyro.distributions import Unit
 from genbayes._model.factors import Factor, simulator
 from genbayes._model.latents import Visit
 from genbayes._model.sites import Call
-from genbayes._model.target import Target
+from genbayes._model.target import Target, check_stored
 from genbayes._model.tempering import Site, unwrap
 from genbayes._model.tracing import trace
 
@@ -47,6 +47,7 @@ def predictor(
 ) -> Callable[[Values, np.random.Generator], Values]:
     """A function from draws of the latent sites to the sites that they predict under `call`."""
     names = [latent.name for latent in target.latents]
+    sizes: dict[str, int] = {}
 
     def predict(_: None, values: dict[str, jax.Array], key: jax.Array) -> dict[str, Any]:
         def choose(visit: Visit, site: Site) -> Any:
@@ -71,12 +72,14 @@ def predictor(
                 value = _fresh(site, jax.random.fold_in(key, index))
             if value is not None and (name not in names or value.shape != values[name].shape):
                 predictions.append({name: jnp.asarray(value)})
+                sizes[name] = jnp.size(value)
         return {"sites": predictions}
 
     traced = trace(predict, None, {n: example[n][0] for n in names}, np.zeros(2, np.uint32))
 
     def run(values: Values, rng: np.random.Generator) -> Values:
         keys = random_keys(rng, len(values[names[0]]))
+        check_stored(len(keys), sizes, "Predict fewer rows at a time.")
         found = traced.map("sites", {name: values[name] for name in names}, keys)
         return {name: value for entry in found for name, value in entry.items()}
 

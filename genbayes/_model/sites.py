@@ -95,8 +95,9 @@ def is_data(site: Site) -> bool:
 def field_of(site: Site) -> Field | None:
     """The dependence within a site, if it observes one field or network."""
     fn = site.get("fn")
-    is_unnormalized = isinstance(fn, Factor) and isinstance(fn.quote, Unnormalized)
-    return fn.quote.field(fn.observed) if is_unnormalized else None  # type: ignore[union-attr]
+    if isinstance(fn, Factor) and isinstance(fn.quote, Unnormalized):
+        return fn.quote.field(fn.observed)
+    return None
 
 
 class Observed:
@@ -108,8 +109,8 @@ class Observed:
             self.kind, self.label, self.domain = fn.kind, fn.label, fn.domain
             self.value, self.weight, self.kept = fn.observed, fn.weight, fn.kept
             self.valid, self.losses = fn.valid, -fn.log_factor
-            if replacement is not None:
-                self.losses = jnp.where(self.mask, fn.evaluate(replacement), 0)  # type: ignore[misc]
+            if replacement is not None and fn.evaluate:
+                self.losses = jnp.where(self.mask, fn.evaluate(replacement), 0)
         else:
             self.value, self.weight, self.kept = site["value"], 1.0, mask_of(fn)
             self._read_density(fn)

@@ -16,6 +16,7 @@ from genbayes._model.sites import Call
 from genbayes._model.subsets import Subsets
 from genbayes._scoring.unnormalized import Field
 
+MAX_STORED_VALUES = 1_000_000_000
 # A quadratic form is expanded anew when its terms are this much larger than their sum.
 _MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
@@ -25,13 +26,26 @@ Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
 class Warp(NamedTuple):
-    """The affine map through which the losses, but not the prior, see the parameters."""
+    """The affine map through which the losses, but not the prior, see the parameters.
+
+    With `axes`, some rows of the identity, `matrix` acts on those coordinates alone.
+    """
 
     centre: np.ndarray
     matrix: np.ndarray
+    axes: np.ndarray | None = None
 
     def __call__(self, z: Any) -> Any:
-        return self.centre + (z - self.centre) @ self.matrix.T
+        return self.centre + self.linear(z - self.centre)
+
+    def linear(self, steps: Any) -> Any:
+        if self.axes is None:
+            return steps @ self.matrix.T
+        moved = steps @ self.axes.T
+        return steps + (moved @ self.matrix.T - moved) @ self.axes
+
+    def pull_back(self, gradient: np.ndarray) -> np.ndarray:
+        return self._replace(matrix=self.matrix.T).linear(gradient)
 
 
 class Tempering(NamedTuple):
@@ -174,7 +188,7 @@ class Target:
         def warped(z: np.ndarray) -> tuple[float, np.ndarray]:
             loss, slope = plain(warp(z), 0.0)
             value, gradient, _ = self.probe(jax.tree.map(np.zeros_like, bound), z, prior)
-            return loss + value, slope @ warp.matrix + gradient
+            return loss + value, warp.pull_back(slope) + gradient
 
         return warped
 
@@ -235,3 +249,13 @@ class Target:
 
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{', '.join(map(str, i))}]" if shape else name for i in np.ndindex(shape)]
+
+
+def check_stored(num_draws: int, sizes: dict[str, int], cure: str) -> None:
+    """Refuse to hold this many draws of sites of these sizes, if that is too many values."""
+    if num_draws * sum(sizes.values()) > MAX_STORED_VALUES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ValueError(
+            f"{num_draws:,} draws of {sum(sizes.values()):,} values each are past the limit of "
+            f"{MAX_STORED_VALUES:,} stored values. Site '{largest}' has {sizes[largest]:,}. {cure}"
+        )

@@ -1,6 +1,7 @@
 """Running a model under JAX's tracer, so that nothing is computed and nothing is compiled."""
 
 import gc
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,22 @@ from genbayes._model.program import Program, Traced, first_equal
 # NumPyro's handler stack is shared by all threads, so only one may run a model at a time.
 _MODEL_LOCK = threading.RLock()
 _NARROW = {"float32", "int32"}
+# Common slips, by the words of the error that each one causes inside JAX or NumPy.
+_ADVICE = {
+    "Indexer must have integer|non-tuple sequence for": (
+        "The model indexes a parameter with something other than integers, such as labels, or "
+        "codes with gaps. Fill or drop any gaps, and number the groups first: "
+        "labels, codes = np.unique(groups, return_inverse=True)."
+    ),
+    "as an abstract array": (
+        "The model does arithmetic between a parameter and something other than numbers, such as "
+        "text, dates or a list. Encode it as an array of numbers first."
+    ),
+    "'numpy.ndarray' object has no attribute '(cat|dt|str|i?loc|map|values|to_numpy)'": (
+        "A series or a column reaches the model as a NumPy array, which lacks pandas's methods. "
+        "Call them before the fit, or use NumPy: np.unique(groups, return_inverse=True) for codes."
+    ),
+}
 
 
 def _forget_narrowed_globals() -> None:
@@ -54,8 +71,10 @@ def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJa
             "a Python `if`. Use jax.numpy and jnp.where on parameters, and NumPy on data. The "
             "error above shows the line."
         ) from error
-    except TypeError as error:
-        if not any(dtype in str(error) for dtype in _NARROW):
+    except Exception as error:
+        for advice in (text for symptom, text in _ADVICE.items() if re.search(symptom, str(error))):
+            raise TypeError(f"{advice} The error above shows the line.") from error
+        if not (isinstance(error, TypeError) and any(dtype in str(error) for dtype in _NARROW)):
             raise
     _forget_narrowed_globals()
     return _make_jaxpr(function, *inputs)
@@ -71,6 +90,12 @@ def trace(
 
     def once() -> Traced:
         closed, outputs = run_abstractly(function, replaceable, *inputs)
+        if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+            raise TypeError(
+                "The model reads a traced value from outside its own run. NumPyro leaks one if a "
+                "handlers.scale varies inside a scan: put it round the scan, with an entry for "
+                "each step. And do not call a verb under jax.jit, grad or vmap."
+            )
         jaxpr = closed.jaxpr
         jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
         constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]

@@ -14,9 +14,10 @@ from genbayes._model.target import Target, Tempering
 from genbayes._rates.godambe import Godambe, godambe
 from genbayes._rates.problem import Choice, Problem, Selector, check_count
 from genbayes._rates.structure import structure_of
+from genbayes._sampling.draws import Draws, Ensemble
 from genbayes._sampling.keys import new_seed
 from genbayes._sampling.reweighting import effective_size, relative_weights
-from genbayes._sampling.sampler import Draws, Ensemble, Sampler
+from genbayes._sampling.sampler import Sampler
 
 MAX_WEIGHTS = 100_000_000
 _POOL_DRAWS = 4000

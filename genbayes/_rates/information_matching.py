@@ -37,14 +37,20 @@ class InformationMatching(Selector):
         check_option("variant", self.variant, ("invariant", "trace"))
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
-        structure, names = structure_of(problem), problem.target.names
-        if self.variant == "invariant" and not structure.is_regular:
-            found = pilot(problem, rng)
-            return Choice(found.eta, found.evidence(names), near=found.draws.ensemble)
+        if self.variant == "invariant":
+            return matched(problem, rng)
+        information = godambe(problem, structure_of(problem), rng)
+        require_full_rank(problem, information.whitened)
+        evidence = information.evidence(problem.target.names)
+        precision = np.linalg.inv(information.covariance)
+        return Choice(np.trace(precision) / np.trace(evidence["sensitivity"].values), evidence)
+
+
+def matched(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
+    """The invariant rate, at the loss's minimum if it has one, and otherwise over pilot draws."""
+    structure, names = structure_of(problem), problem.target.names
+    if structure.is_regular:
         information = godambe(problem, structure, rng)
-        evidence, eta = information.evidence(names), information.eta
-        if self.variant == "trace":
-            require_full_rank(problem, information.whitened)
-            precision = np.linalg.inv(information.covariance)
-            eta = np.trace(precision) / np.trace(evidence["sensitivity"].values)
-        return Choice(eta, evidence)
+        return Choice(information.eta, information.evidence(names))
+    found = pilot(problem, rng, roughly=roughly)
+    return Choice(found.eta, found.evidence(names), near=found.draws.ensemble)

@@ -8,7 +8,7 @@ import xarray as xr
 
 from genbayes._rates.problem import Problem
 from genbayes._rates.refusals import WAY_OUT, NoEstimate
-from genbayes._sampling.sampler import Draws
+from genbayes._sampling.draws import Draws
 
 _POINTS = 50
 

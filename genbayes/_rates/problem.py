@@ -10,7 +10,8 @@ import xarray as xr
 from genbayes._model.dependence import Design
 from genbayes._model.simulation import simulated_targets
 from genbayes._model.target import Target, Tempering, Warp
-from genbayes._sampling.sampler import Ensemble, Sampler
+from genbayes._sampling.draws import Ensemble
+from genbayes._sampling.sampler import Sampler
 
 _SIMULATIONS = 400
 
@@ -83,7 +84,6 @@ def check_option(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def check_count(name: str, value: object, least: int, most: float = np.inf) -> None:
-    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    if not (is_whole and least <= value <= most):  # type: ignore[operator]
+    if type(value) is bool or not (isinstance(value, int | np.integer) and least <= value <= most):
         bounds = f"at least {least}" if most == np.inf else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}.")

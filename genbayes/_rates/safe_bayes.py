@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import xarray as xr
 
-from genbayes._rates.godambe import godambe
-from genbayes._rates.pilot import pilot
+from genbayes._rates.information_matching import matched
 from genbayes._rates.problem import Choice, Problem, Selector, check_count, check_option
 from genbayes._rates.reach import introductions_first
 from genbayes._rates.sequential import Pass, checked_sequence
-from genbayes._rates.structure import structure_of
 from genbayes._sampling.keys import new_seed
 
 MAX_GRID = 200
@@ -19,7 +18,7 @@ MAX_SHUFFLES = 100
 
 
 def _checked_grid(grid: Iterable[float]) -> tuple[float, ...]:
-    rates = np.array(list(grid) if np.iterable(grid) else grid, float)
+    rates = np.array(list(islice(grid, MAX_GRID + 1)) if np.iterable(grid) else grid, float)
     is_list = rates.ndim == 1 and 0 < len(rates) <= MAX_GRID
     if not (is_list and np.all((rates > 0) & (rates < np.inf))):
         raise ValueError(
@@ -95,12 +94,7 @@ class SafeBayes(Selector):
     def _grid(self, problem: Problem, rng: np.random.Generator) -> np.ndarray:
         if self.grid is not None:
             return np.array(self.grid)
-        if problem.target.is_likelihood:
-            top = 1.0
-        elif (structure := structure_of(problem)).is_regular:
-            top = godambe(problem, structure, rng).eta
-        else:
-            top = pilot(problem, rng, roughly=True).eta
+        top = 1.0 if problem.target.is_likelihood else matched(problem, rng, roughly=True).eta
         return top * 0.5 ** np.arange(8)
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:

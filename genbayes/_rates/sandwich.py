@@ -9,6 +9,7 @@ from genbayes._rates.godambe import godambe, require_full_rank
 from genbayes._rates.pilot import pilot, spaced
 from genbayes._rates.problem import Choice, Problem, Selector
 from genbayes._rates.structure import Structure, structure_of
+from genbayes._sampling.nuts import FREE_WARP_SIZE
 from genbayes._sampling.whitening import on_spectrum, secant_curvature
 
 _SQUARE = ("parameter", "other_parameter")
@@ -93,10 +94,12 @@ def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generat
     wanted = np.eye(len(root)) + variability - sensitivity
     inner = on_spectrum(lambda values: np.maximum(values, least) ** -0.5, wanted)
 
-    matrix = np.eye(target.size)
-    matrix[np.ix_(block, block)] = root @ inner @ np.linalg.inv(root)
+    warp = Warp(draws.flat.mean(0), root @ inner @ np.linalg.inv(root), np.eye(target.size)[block])
+    matrix = warp.linear(np.eye(target.size)).T
+    if target.size <= max(FREE_WARP_SIZE, 2 * block.sum()):
+        warp = Warp(warp.centre, matrix)
     widened = np.linalg.solve(matrix, np.linalg.solve(matrix, covariance).T)
     evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
     evidence["adjustment"] = (_SQUARE, matrix)
     evidence = evidence.assign_coords(other_parameter=target.names)
-    return Choice(eta, evidence, tuple(notices), Warp(draws.flat.mean(0), matrix), draws.ensemble)
+    return Choice(eta, evidence, tuple(notices), warp, draws.ensemble)

@@ -17,9 +17,10 @@ from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Tempering
 from genbayes._rates.problem import Problem
 from genbayes._rates.reach import check_refits, has_private_latents
+from genbayes._sampling.adaptation import rewhiten
+from genbayes._sampling.draws import Ensemble
 from genbayes._sampling.nuts import Chain, Path, joined
 from genbayes._sampling.reweighting import effective_size, relative_weights
-from genbayes._sampling.sampler import Ensemble, rewhiten
 
 _BATCHES = 16
 _PASS_DRAWS = 2048
@@ -212,7 +213,8 @@ class Sequence:
             tempering = Tempering(one.eta * one.steps[:done].sum(0))
             chances = weights + 1e-300
             z = path.z[rng.choice(len(chances), p=chances / chances.sum())]
-            ensemble = rewhiten(Ensemble([Chain(z, path.end.step_size)], ensemble.scale), [path])
+            moved = ensemble._replace(chains=[Chain(z, path.end.step_size)], mode=None)
+            ensemble = rewhiten(moved, [path])
             # One surprising row can change the posterior's shape as well as its place.
             is_close = effective_size(weights) > len(weights) / 20
             ensemble = sampler.warm(tempering, ensemble, 16 if is_close else 80, rng)

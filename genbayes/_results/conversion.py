@@ -7,11 +7,10 @@ import numpy as np
 import xarray as xr
 
 from genbayes._model.dependence import Design
-from genbayes._model.target import Target
+from genbayes._model.target import MAX_STORED_VALUES, Target
 from genbayes._results.names import SAMPLE_DIMS, distinct, exported_names
 from genbayes._results.record import Handle, Record
 
-MAX_POINTWISE_VALUES = 1_000_000_000
 _STATISTIC_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
 
 
@@ -95,10 +94,10 @@ class Export:
     def pointwise(self, handle: Handle) -> dict[str, xr.Dataset]:
         """Each row's value at each draw, in a group whose name says whether `az.loo` is right."""
         target, design, z = handle.problem.target, handle.problem.design, handle.draws.flat
-        if len(z) * target.num_rows > MAX_POINTWISE_VALUES:
+        if len(z) * target.num_rows > MAX_STORED_VALUES:
             raise ValueError(
                 f"{len(z):,} draws of {target.num_rows:,} rows are past the limit of "
-                f"{MAX_POINTWISE_VALUES:,} pointwise values. Use gb.loo(fit), which streams them."
+                f"{MAX_STORED_VALUES:,} pointwise values. Use gb.loo(fit), which streams them."
             )
         losses = np.concatenate(list(target.losses(z))).reshape(*handle.draws.z.shape[:2], -1)
         is_bayes = target.is_likelihood and self.record.eta == 1 and handle.tempering.warp is None

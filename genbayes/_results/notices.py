@@ -22,8 +22,8 @@ def sampler_notices(table: pd.DataFrame, statistics: dict[str, np.ndarray]) -> l
     if divergences := int(statistics["diverging"].sum()):
         notices.append(
             f"{divergences} of {statistics['diverging'].size} transitions diverged, so the draws "
-            "may miss part of the posterior. Raise target_accept_prob to 0.95 or 0.99; if the "
-            "model is a hierarchy, write it in non-centred form."
+            "may miss part of the posterior. If the model is a hierarchy, write it in "
+            "non-centred form; otherwise raise target_accept_prob to 0.99 or 0.999."
         )
     unmixed = table["r_hat"][table["r_hat"] > MAX_R_HAT].sort_values(ascending=False)
     if len(unmixed):

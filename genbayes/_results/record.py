@@ -8,7 +8,7 @@ import xarray as xr
 
 from genbayes._model.target import Tempering, entry_names
 from genbayes._rates.problem import Problem
-from genbayes._sampling.sampler import Draws
+from genbayes._sampling.draws import Draws
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def width_check(handle: Handle) -> xr.Dataset:
     first, second = (influences(handle, z[half], z[half][:, checked]) for half in halves)
     c, noise = _centre(design, first + second) / 2, _centre(design, first - second) / 2
     warp, basis = handle.tempering.warp, handle.eta * np.mean(bases, 0)
-    basis = basis if warp is None else warp.matrix @ warp.matrix @ basis
+    basis = basis if warp is None else warp.linear(warp.linear(basis.T)).T
     simulate = problem.simulated_gradients(z.mean(0), basis, np.random.default_rng(0))
     measured = design.variances(c, simulate)
     signal = np.maximum(1 - design.variances(noise, lambda: np.zeros((2, count))) / measured, 0)

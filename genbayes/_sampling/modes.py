@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize
 
 from genbayes._model.target import Objective
 from genbayes._sampling.whitening import laplace_scale, stretch
@@ -79,6 +80,13 @@ def descend(
     """Minimise an energy well enough to start a chain, which is sooner if its scale is known."""
     guess, tolerance = (np.eye(len(z)), 1e-4) if scale is None else (scale, 1e-2)
     return minimise(objective, z, guess, tolerance=tolerance, max_steps=100 + 3 * len(z))
+
+
+@np.errstate(all="ignore")
+def is_bottomless(objective: Objective, z: np.ndarray) -> bool:
+    """Whether the objective plunges without end below `z`. This needs no matrix."""
+    bottom = optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options={"maxfun": 300})
+    return bottom.fun < -1e9 * max(1, abs(objective(z)[0]) / 1e6)
 
 
 def find_mode(objective: Objective, z: np.ndarray) -> Mode:

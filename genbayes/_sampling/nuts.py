@@ -25,7 +25,7 @@ STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "divergi
 _BUFFER = 256
 _SECONDS_PER_CALL = 0.25
 # Up to this size an identity warp costs next to nothing, and lets `Sandwich` share the code.
-_FREE_WARP_SIZE = 32
+FREE_WARP_SIZE = 32
 
 
 # The packed state, a row for each step taken, and the counts of steps and of leapfrogs.
@@ -38,13 +38,16 @@ class Chain(NamedTuple):
 
 
 class Leg(NamedTuple):
-    """A stretch of a chain to run. It moves in u, where z = chain.z + scale · u."""
+    """A stretch of a chain to run. It moves in u, where z = chain.z + scale · u.
+
+    With a `target_accept_prob`, it tunes its step size as it goes.
+    """
 
     chain: Chain
     scale: np.ndarray
     steps: int
     seed: int
-    tune: bool
+    target_accept_prob: float | None = None
 
 
 class Path(NamedTuple):
@@ -83,7 +86,7 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
 
     Values travel in a few flat arrays, because XLA compiles one kernel for each array.
     """
-    data, (bound, warp, origin, scale), state, (seed, first, stop, tune) = inputs
+    data, (bound, warp, origin, scale), state, (seed, first, stop) = inputs
     size = len(origin)
 
     def potential(u: jax.Array) -> jax.Array:
@@ -112,7 +115,9 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
         )
         new = sample_kernel(start)
         tuned = update_step_size(target_accept_prob - new.accept_prob, tuning)
-        scalars = [jnp.where(tune, a, b) for a, b in zip(tuned, tuning, strict=True)]
+        scalars = [
+            jnp.where(target_accept_prob > 0, a, b) for a, b in zip(tuned, tuning, strict=True)
+        ]
         head = [new.z, new.z_grad]
         state = jnp.hstack([*head, new.potential_energy, target_accept_prob, *scalars])
         row = jnp.hstack([*head, *(getattr(new, name).astype(float) for name in STATISTICS)])
@@ -141,19 +146,18 @@ def _advance_batch(
 @dataclass(frozen=True)
 class Nuts:
     target: Target
-    target_accept_prob: float
     max_tree_depth: int
     _leapfrogs_per_call: dict[Hashable, int] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Nuts, (self.target, self.target_accept_prob, self.max_tree_depth)
+        return Nuts, (self.target, self.max_tree_depth)
 
     def run(self, tempering: Tempering, leg: Leg) -> Path:
         """Run a leg, as a task of `Workers`, in calls short enough for its bar and for Ctrl-C."""
         link = current_link.get()
         assert link is not None
         size, warp = len(leg.chain.z), tempering.warp
-        if warp is None and size <= _FREE_WARP_SIZE:
+        if warp is None and size <= FREE_WARP_SIZE:
             warp = Warp(np.zeros(size), np.eye(size))
         # The start, and two points three sds from it in every whitened coordinate.
         offsets = np.stack([np.zeros(size), np.ones(size), np.sign(np.cos(np.arange(size) ** 2))])
@@ -162,7 +166,7 @@ class Nuts:
         posterior = bound, warp, leg.chain.z, leg.scale
         log_step = np.log(leg.chain.step_size)
         tuning = [log_step, log_step, 0, 0, log_step]
-        state = np.hstack([np.zeros(2 * size + 1), self.target_accept_prob, tuning])
+        state = np.hstack([np.zeros(2 * size + 1), leg.target_accept_prob or 0, tuning])
         # Calls of one kind run the same compiled code.
         kind = traced.program, jax.tree.structure(posterior)
         call: Callable[[_Inputs], Any] = partial(self._call, kind, _advance)
@@ -171,7 +175,7 @@ class Nuts:
         parts: list[np.ndarray] = []
         done = 0
         while done < leg.steps or not parts:
-            controls = np.array([leg.seed, done, min(leg.steps, done + _BUFFER), leg.tune])
+            controls = np.array([leg.seed, done, min(leg.steps, done + _BUFFER)])
             state, rows, (reached, _) = call(_Inputs(traced.data, posterior, state, controls))
             parts.append(rows[: reached - done])
             link.report(int(reached - done), partial(_path, leg, parts, state))

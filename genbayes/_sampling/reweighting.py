@@ -19,11 +19,15 @@ def pareto_smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
 
     if not np.isfinite(log_weights).all():
         return log_weights, np.inf
+    plain = log_weights - np.logaddexp.reduce(log_weights)
     try:
         with np.errstate(all="ignore"):
             # ArviZ takes minus the log weights.
             smoothed, k = array_stats.psislw(-log_weights)
     except ValueError:
         # The largest weights are all equal, as under a hinge loss, so there is no tail.
-        return log_weights - np.logaddexp.reduce(log_weights), 0.0
+        return plain, 0.0
+    if np.isnan(smoothed).any():
+        # All but a few weights are equal, and ArviZ's k is then only its prior's.
+        return plain, 0.0 if effective_size(np.exp(plain)) > 0.9 * len(plain) else np.inf
     return smoothed, float(k) if np.isfinite(k) else np.inf

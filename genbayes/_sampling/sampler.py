@@ -3,53 +3,31 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from genbayes._model.target import Target, Tempering
+from genbayes._model.target import Objective, Target, Tempering
 from genbayes._sampling import modes
+from genbayes._sampling.adaptation import (
+    USUAL_ACCEPT_PROB,
+    heed_divergences,
+    is_standard_normal,
+    rewhiten,
+    warmup_windows,
+)
+from genbayes._sampling.draws import Draws, Ensemble, salvage, stack
 from genbayes._sampling.keys import new_seed
 from genbayes._sampling.modes import Mode
 from genbayes._sampling.nuts import Chain, Leg, Nuts, Path
-from genbayes._sampling.whitening import rescale, stretch
+from genbayes._sampling.whitening import stretch
 from genbayes._sampling.workers import Interrupted, Workers, in_background
 
 # Past these sizes, a mode with its curvature and a dense scale cost more than they save.
 MAX_MODE_SIZE = 200
 MAX_DENSE_SIZE = 400
-_LAST_TUNING = 75
-
-
-class Ensemble(NamedTuple):
-    """Chains that share a scale. `mode` is where they started, if they started at one."""
-
-    chains: list[Chain]
-    scale: np.ndarray
-    mode: Mode | None = None
-
-
-class Draws(NamedTuple):
-    """Unconstrained draws and NUTS's statistics, each shaped (chain, draw, ...)."""
-
-    z: np.ndarray
-    statistics: dict[str, np.ndarray]
-    ensemble: Ensemble
-
-    @property
-    def flat(self) -> np.ndarray:
-        return self.z.reshape(-1, self.z.shape[-1])
-
-
-def warmup_windows(steps: int, first: int) -> list[int]:
-    """Growing windows, each of which ends in a new scale, then one that only tunes the step."""
-    last = min(_LAST_TUNING, steps if steps < 20 else max(10, steps // 4))
-    windows, left, length = [], steps - last, first
-    while left > 0:
-        windows.append(length if left >= 2.5 * length else left)
-        left -= windows[-1]
-        length = int(1.7 * length)
-    return [*windows, last]
+# The most parameters for which a user may ask for a dense scale.
+MAX_DENSE_MASS = 5_000
 
 
 @dataclass(frozen=True)
@@ -57,7 +35,8 @@ class Sampler:
     nuts: Nuts
     workers: Workers
     starts: np.ndarray
-    dense_mass: bool | None = None
+    target_accept_prob: float | None
+    dense_mass: bool | None
 
     @property
     def target(self) -> Target:
@@ -77,7 +56,7 @@ class Sampler:
         """Compile NUTS on another thread, while this one checks the model and finds its mode."""
         size = self.target.size
         self.target.traced.data  # noqa: B018 - both threads need this, so prepare it first
-        leg = Leg(Chain(np.zeros(size), 1.0), self._as_scale(np.zeros(size)), 0, 0, False)
+        leg = Leg(Chain(np.zeros(size), 1.0), self._as_scale(np.zeros(size)), steps=0, seed=0)
         run = partial(self.nuts.run, Tempering(np.ones(self.target.num_rows)))
         in_background(partial(self.workers.map, run), [leg])
 
@@ -107,22 +86,22 @@ class Sampler:
         if found and all(mode.ran_away for mode in found):
             self._refuse_runaway()
         is_unbounded = any(mode.ran_away for mode in found)
-        best = found[0] if found and found[0].scale is not None else None
-        if best is None or not (is_unbounded or modes.is_typical(objective, best, rng)):
-            starts = self.starts if tempering.warp is None else tempering.warp.centre
-            points = np.resize(starts, (num_chains, size))
-            slopes = np.median([abs(objective(z)[1]) for z in self.starts], axis=0)
-            scale = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
-            return Ensemble([Chain(z, 0.1) for z in points], self._as_scale(scale))
-
-        # Chains keep to their own modes, so that R-hat can tell of them, unless those hold no mass.
-        found = [m for m in found if m.log_mass > best.log_mass - 10]
-        chains = []
-        for mode in (found * num_chains)[:num_chains]:
-            z = mode.z + stretch(mode.scale, rng.normal(size=size))
-            near = 0 <= objective(z)[0] - mode.value < 10 + size
-            chains.append(Chain(z if near else mode.z, size**-0.25))
-        return Ensemble(chains, self._as_scale(best.scale), best)  # type: ignore[arg-type]
+        best, accept_prob = (
+            found[0] if found else None,
+            self.target_accept_prob or USUAL_ACCEPT_PROB,
+        )
+        if (
+            best
+            and best.scale is not None
+            and (is_unbounded or modes.is_typical(objective, best, rng))
+        ):
+            chains = _round_modes(objective, found, num_chains, rng)
+            return Ensemble(chains, self._as_scale(best.scale), accept_prob, best)
+        starts = self.starts if tempering.warp is None else tempering.warp.centre
+        chains = [Chain(z, 0.1) for z in np.resize(starts, (num_chains, size))]
+        slopes = np.median([abs(objective(z)[1]) for z in self.starts], axis=0)
+        scale = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
+        return Ensemble(chains, self._as_scale(scale), accept_prob)
 
     def advance(
         self,
@@ -134,7 +113,8 @@ class Sampler:
         tune: bool = False,
         on_steps: Callable[[int], Any] = lambda count: None,
     ) -> tuple[Ensemble, list[Path]]:
-        legs = [Leg(chain, ensemble.scale, steps, new_seed(rng), tune) for chain in ensemble.chains]
+        aim = ensemble.accept_prob if tune else None
+        legs = [Leg(chain, ensemble.scale, steps, new_seed(rng), aim) for chain in ensemble.chains]
         paths = self.workers.map(partial(self.nuts.run, tempering), legs, on_steps=on_steps)
         return ensemble._replace(chains=[path.end for path in paths]), paths
 
@@ -152,7 +132,9 @@ class Sampler:
         for index, length in enumerate(windows):
             ensemble, paths = advance(ensemble, length)
             ensemble = rewhiten(ensemble, paths)
-            if ensemble.mode is not None and _is_standard_normal(paths):
+            if self.target_accept_prob is None:
+                ensemble = heed_divergences(ensemble, paths)
+            if ensemble.mode is not None and is_standard_normal(paths):
                 on_steps(len(paths) * sum(windows[index + 1 :]))
                 break
         return advance(ensemble, last)[0]
@@ -181,11 +163,11 @@ class Sampler:
                 raise Interrupted from None
             try:
                 ensemble, paths = self.advance(
-                    tempering, ensemble, num_samples, rng, tune=False, on_steps=bar.update
+                    tempering, ensemble, num_samples, rng, on_steps=bar.update
                 )
             except Interrupted as stop:
-                raise Interrupted(_salvage(stop.made, ensemble)) from None
-        draws = _stack(paths, ensemble)
+                raise Interrupted(salvage(stop.made, ensemble)) from None
+        draws = stack(paths, ensemble)
         mode = ensemble.mode if near is None else None
         self.check_stayed(tempering, draws.flat, draws.statistics, mode)
         return draws
@@ -206,10 +188,17 @@ class Sampler:
         energy = statistics["potential_energy"].ravel()
         fell = mode is not None and energy.min() < mode.value - 5
         stuck = statistics["diverging"].mean(-1).max() > 0.2 or energy.min() < -1e9
-        if (fell or stuck) and self.target.size <= MAX_MODE_SIZE:
-            bottom = modes.find_mode(self.target.objective(tempering), z[np.argmin(energy)])
-            if bottom.ran_away or (fell and bottom.scale is None):
-                self._refuse_runaway()
+        # In equilibrium the energy has an sd of about √(size / 2).
+        if not (fell or stuck or np.ptp(energy) > 100 + 10 * self.target.size):
+            return
+        objective, lowest = self.target.objective(tempering), z[np.argmin(energy)]
+        if self.target.size > MAX_MODE_SIZE:
+            is_lost = modes.is_bottomless(objective, lowest)
+        else:
+            bottom = modes.find_mode(objective, lowest)
+            is_lost = bottom.ran_away or (fell and bottom.scale is None)
+        if is_lost:
+            self._refuse_runaway()
 
     def _refuse_runaway(self) -> NoReturn:
         raise ValueError(
@@ -220,34 +209,14 @@ class Sampler:
         )
 
 
-def rewhiten(ensemble: Ensemble, paths: list[Path]) -> Ensemble:
-    u, gradient = np.stack([p.u for p in paths]), np.stack([p.gradient for p in paths])
-    # A step longer than this was making up for a scale that has now been mended.
-    chains = [chain._replace(step_size=min(chain.step_size, 1.5)) for chain in ensemble.chains]
-    return Ensemble(chains, rescale(ensemble.scale, u, gradient), ensemble.mode)
-
-
-def _is_standard_normal(paths: list[Path]) -> bool:
-    """Whether the whitened posterior is so nearly normal that more windows would add nothing."""
-    misfit = np.mean([np.var(path.gradient - path.u, axis=0) for path in paths])
-    return bool(misfit < 0.1 and not any(p.statistics["diverging"][10:].any() for p in paths))
-
-
-def _salvage(made: list[Path | None], ensemble: Ensemble) -> Draws | None:
-    """The draws of interrupted chains, less any that a small pool had hardly begun."""
-    paths = [path for path in made if path is not None]
-    longest = max((len(path.z) for path in paths), default=0)
-    return _stack([p for p in paths if 10 * len(p.z) > longest], ensemble) if longest else None
-
-
-def _stack(paths: list[Path], ensemble: Ensemble) -> Draws:
-    count = min(len(path.z) for path in paths)
-    ensemble = ensemble._replace(chains=[path.end for path in paths])
-    statistics = {
-        name: np.stack([path.statistics[name][:count] for path in paths])
-        for name in paths[0].statistics
-    }
-    statistics["diverging"] = statistics["diverging"].astype(bool)
-    statistics["num_steps"] = statistics["num_steps"].astype(int)
-    statistics["step_size"] = np.repeat([[c.step_size] for c in ensemble.chains], count, axis=1)
-    return Draws(np.stack([path.z[:count] for path in paths]), statistics, ensemble)
+def _round_modes(
+    objective: Objective, found: list[Mode], num_chains: int, rng: np.random.Generator
+) -> list[Chain]:
+    """Chains keep to their own modes, so that R-hat can tell of them, unless those hold no mass."""
+    massive = [mode for mode in found if mode.log_mass > found[0].log_mass - 10]
+    chains, size = [], len(found[0].z)
+    for mode in (massive * num_chains)[:num_chains]:
+        z = mode.z + stretch(mode.scale, rng.normal(size=size))
+        near = 0 <= objective(z)[0] - mode.value < 10 + size
+        chains.append(Chain(z if near else mode.z, size**-0.25))
+    return chains

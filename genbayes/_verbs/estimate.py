@@ -90,7 +90,7 @@ def estimate(
         dependence=dependence,
         counts=counts,
         init_strategy=init_strategy,
-        will_sample=False,
+        num_draws=0,
     )
     target = problem.target
     information = godambe(problem, structure_of(problem), rng)

@@ -1,6 +1,5 @@
 """`fit`: choose the learning rate, and sample the posterior."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -9,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from genbayes._model.dependence import Dependence
-from genbayes._model.target import Target
-from genbayes._model.tempering import check_eta
-from genbayes._rates.problem import Choice, Selector, check_count
+from genbayes._rates.choices import as_selector
+from genbayes._rates.problem import Selector, check_count
 from genbayes._results.conversion import axis_names
 from genbayes._results.fit import Fit
 from genbayes._results.record import Handle, Record
@@ -19,24 +17,6 @@ from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.workers import Interrupted, Workers
 from genbayes._verbs.preparation import prepare
-
-MAX_STORED_VALUES = 1_000_000_000
-_CHOICES = """\
-  eta=0.5                       you know the rate
-  eta=gb.SafeBayes()            you predict, and the model may be wrong
-  eta=gb.Sandwich()             you report intervals; corrects each parameter's width
-  eta=gb.InformationMatching()  you want one scalar rate, at once
-  eta=gb.Coverage(level=0.95)   you want one scalar rate, tuned by the bootstrap
-  eta=gb.Coarsened(alpha)       you trust the model only to the resolution of alpha rows"""
-
-
-def check_rate(eta: Any) -> None:
-    if eta is None:
-        raise TypeError(f"eta has no default, because no value suits every purpose:\n{_CHOICES}")
-    if isinstance(eta, type | str):
-        raise TypeError(f"eta must be a number or a selector, not {eta!r}:\n{_CHOICES}")
-    if not isinstance(eta, Selector):
-        check_eta(eta)
 
 
 @numerics()
@@ -54,7 +34,7 @@ def fit(
     num_chains: int = 4,
     progress_bar: bool = True,
     executor: Executor | None = None,
-    target_accept_prob: float = 0.8,
+    target_accept_prob: float | None = None,
     max_tree_depth: int = 10,
     dense_mass: bool | None = None,
     init_strategy: Callable[..., Any] | None = None,
@@ -99,7 +79,8 @@ def fit(
         A `concurrent.futures` executor that runs chains, grid points, shuffles and bootstrap
         replicates in place of local threads.
     target_accept_prob
-        NUTS's target acceptance rate. Raise it against divergences.
+        NUTS's target acceptance rate. By default it is 0.8, and warm-up raises it to 0.95 and then
+        0.99 if it keeps meeting divergences.
     max_tree_depth
         NUTS takes at most 2 to this power leapfrog steps per draw.
     dense_mass
@@ -122,7 +103,7 @@ def fit(
     >>> f"{posterior.get_samples()['theta'].mean():.1f}"
     '1.2'
     """
-    check_rate(eta)
+    selector = as_selector(eta)
     check_count("num_warmup", num_warmup, 0)
     check_count("num_samples", num_samples, 1)
     check_count("num_chains", num_chains, 1, 1024)
@@ -137,6 +118,7 @@ def fit(
         dependence=dependence,
         counts=counts,
         init_strategy=init_strategy,
+        num_draws=num_chains * num_samples,
         num_starts=max(num_chains, 4),
         progress_bar=progress_bar,
         executor=executor,
@@ -145,9 +127,8 @@ def fit(
         dense_mass=dense_mass,
     )
     target = problem.target
-    _check_storage(target, num_chains * num_samples)
     axes = axis_names(target, dims or {}, coords or {})
-    choice = eta._choose(problem, choosing) if isinstance(eta, Selector) else Choice(float(eta))  # type: ignore[arg-type]
+    choice = selector._choose(problem, choosing)
     tempering, notices = problem.at(choice.eta, choice.warp), list(choice.notices)
     try:
         draws = problem.sampler.sample(
@@ -173,7 +154,7 @@ def fit(
         model=getattr(model, "__name__", type(model).__name__),
         kind=target.kind,
         rows=str(problem.design),
-        rate=repr(eta) if isinstance(eta, Selector) else "fixed",
+        rate=repr(selector),
         eta=float(choice.eta),
         seed=seed,
         parameters=[latent.name for latent in target.latents],
@@ -189,15 +170,3 @@ def fit(
         problem, sampler=replace(problem.sampler, workers=Workers(None, progress_bar))
     )
     return Fit(record, Handle(problem, record.eta, tempering, draws, counts is not None))
-
-
-def _check_storage(target: Target, num_draws: int) -> None:
-    data = {site.name for site in target.sites}
-    sizes = {name: math.prod(axes.shape) for name, axes in target.axes.items() if name not in data}
-    if num_draws * sum(sizes.values()) > MAX_STORED_VALUES:
-        largest = max(sizes, key=sizes.__getitem__)
-        raise ValueError(
-            f"{num_draws:,} draws of {sum(sizes.values()):,} values each are past the limit of "
-            f"{MAX_STORED_VALUES:,} stored values. Lower num_samples, or do not record site "
-            f"'{largest}', which has {sizes[largest]:,}."
-        )

@@ -84,7 +84,7 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     problem.require_separate_rows("leave-one-out")
     folds = problem.design.folds(lambda: problem.target.row_gradients(z.mean(0)))
     found = held_out_losses(handle, folds, np.random.default_rng(seed_of(rng_key)))
-    se = problem.design.standard_error(found.losses)
+    se = problem.design.standard_error(found.losses) if problem.design.num_units > 1 else np.nan
     return Loo(float(folds.repeats @ found.losses), se, *found, str(problem.design))
 
 

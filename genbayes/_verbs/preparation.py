@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,31 @@ from genbayes._model.indexing import check_ranges
 from genbayes._model.inversion import strategy_points
 from genbayes._model.simulation import random_keys
 from genbayes._model.sites import Call
+from genbayes._model.target import Target, check_stored
 from genbayes._rates.problem import Problem, check_count
 from genbayes._sampling.nuts import Nuts
-from genbayes._sampling.sampler import Sampler
+from genbayes._sampling.sampler import MAX_DENSE_MASS, Sampler
 from genbayes._sampling.workers import Workers
 
+MAX_PARAMETERS = 250_000
 _TRIES = 100
+
+
+def _check_size(target: Target, num_draws: int, dense_mass: bool | None) -> None:
+    """Refuse what would not fit in memory, while nothing has yet been computed."""
+    if target.size > MAX_PARAMETERS:
+        raise ValueError(
+            f"The model has {target.size:,} parameters, past the limit of {MAX_PARAMETERS:,}. Sum "
+            "out any latent variable per row, or run gb.tempered(model, eta) under SVI."
+        )
+    if dense_mass and target.size > MAX_DENSE_MASS:
+        raise ValueError(
+            f"dense_mass=True has a limit of {MAX_DENSE_MASS:,} parameters, and the model has "
+            f"{target.size:,}. Leave it out."
+        )
+    data = {site.name for site in target.sites}
+    sizes = {name: prod(axes.shape) for name, axes in target.axes.items() if name not in data}
+    check_stored(num_draws, sizes, "Lower num_samples, or do not record that site.")
 
 
 def prepare(
@@ -33,16 +53,16 @@ def prepare(
     dependence: Dependence | None,
     counts: Any,
     init_strategy: Callable[..., Any] | None,
-    will_sample: bool = True,
+    num_draws: int,
     num_starts: int = 4,
     progress_bar: bool = False,
     executor: Executor | None = None,
-    target_accept_prob: float = 0.8,
+    target_accept_prob: float | None = None,
     max_tree_depth: int = 10,
     dense_mass: bool | None = None,
 ) -> Problem:
     check_count("max_tree_depth", max_tree_depth, 1, 20)
-    if not 0 < target_accept_prob < 1:
+    if not (target_accept_prob is None or 0 < target_accept_prob < 1):
         raise ValueError(f"target_accept_prob must lie between 0 and 1, not {target_accept_prob}.")
     if dense_mass not in (None, True, False):
         raise ValueError(f"dense_mass must be None, True or False, not {dense_mass!r}.")
@@ -51,10 +71,11 @@ def prepare(
     check_indexes(model_args, model_kwargs, counts, getattr(dependence, "__dict__", None))
 
     target = build_target(Call.of(model, model_args, model_kwargs, data_sites))
+    _check_size(target, num_draws, dense_mass)
     candidates = rng.uniform(-2, 2, (_TRIES, target.size))
-    nuts = Nuts(target, target_accept_prob, max_tree_depth)
-    sampler = Sampler(nuts, Workers(executor, progress_bar), candidates, dense_mass)
-    if will_sample and executor is None:
+    nuts, workers = Nuts(target, max_tree_depth), Workers(executor, progress_bar)
+    sampler = Sampler(nuts, workers, candidates, target_accept_prob, dense_mass)
+    if num_draws and executor is None:
         sampler.compile_ahead()
     # Large covariates can overflow at all of these points, so the later ones close in on 0.
     candidates *= np.minimum(1, np.geomspace(1e2, 1e-8, _TRIES))[:, None]

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from genbayes._model.dependence import Dependence
+from genbayes._rates.choices import as_selector
 from genbayes._rates.problem import Selector, check_count, check_option
 from genbayes._rates.sandwich import Sandwich
 from genbayes._rates.sequential import Pass, checked_sequence
 from genbayes._sampling.keys import new_seed, seed_of
 from genbayes._sampling.numerics import numerics
-from genbayes._verbs.fit import check_rate
 from genbayes._verbs.preparation import prepare
 
 
@@ -93,8 +93,8 @@ def prequential(
     >>> round(gb.prequential(model, [1, 2, 3], eta=1, progress_bar=False).total)
     6
     """
-    check_rate(eta)
-    if isinstance(eta, Sandwich):
+    selector = as_selector(eta)
+    if isinstance(selector, Sandwich):
         raise ValueError(
             "Sandwich centres its adjustment on all the rows, so nothing would be predicted. Use "
             "one rate: a number, gb.SafeBayes() or gb.InformationMatching()."
@@ -110,6 +110,7 @@ def prequential(
         dependence=dependence,
         counts=counts,
         init_strategy=init_strategy,
+        num_draws=num_samples,
         progress_bar=progress_bar,
     )
     target = problem.target
@@ -123,7 +124,7 @@ def prequential(
 
     steps = problem.design.steps(None)
     sequence = checked_sequence(problem, steps, variant, start, "prequential")
-    rate = eta._choose(problem, rng).eta if isinstance(eta, Selector) else float(eta)  # type: ignore[arg-type]
+    rate = selector._choose(problem, rng).eta
     run = replace(sequence, min_draws=num_samples).run
     passes = [Pass(rate, steps, new_seed(rng))]
     (costs,) = problem.sampler.workers.map(run, passes, label="Prequential")

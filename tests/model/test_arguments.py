@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -8,7 +10,9 @@ import pytest
 import xarray as xr
 
 import genbayes as gb
-from tests.models import fit, terms_at
+from genbayes._model.building import build_target
+from genbayes._model.sites import Call
+from tests.models import fit, prequential, terms_at
 
 X = np.array([0.0, 1, 1, 0, 1, 0])
 Y = np.array([1.0, 0, 1, 1, 0, 1])
@@ -20,8 +24,16 @@ def line(x, y):
     numpyro.sample("y", dist.Normal(slope * (2 * x - 1)), obs=y)
 
 
-def draws(*args):
-    return fit(line, *args, eta=1, num_samples=20, num_warmup=20).get_samples()["slope"]
+def results(*args, **options):
+    """Something from every verb."""
+    fitted = fit(line, *args, eta=gb.Sandwich(), num_samples=50, num_warmup=20, **options)
+    return [
+        *fitted.get_samples()["slope"],
+        *fitted.predict(*args)["y"][0],
+        *gb.loo(fitted).pointwise,
+        *prequential(line, *args, eta=1, num_samples=64, **options).pointwise,
+        gb.estimate(line, *args, **options).std_errors["slope"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -43,8 +55,29 @@ def draws(*args):
         xr.DataArray,
     ],
 )
-def test_data_as_people_hold_it_gives_the_draws_of_float_arrays(held):
-    np.testing.assert_allclose(draws(held(X), held(Y)), draws(X, Y), rtol=1e-6)
+def test_data_as_people_hold_it_gives_the_results_of_float_arrays(held):
+    found = results(held(X), held(Y), counts=held(np.ones(6)))
+    np.testing.assert_allclose(found, results(X, Y), rtol=1e-6)
+
+
+TEXT = [list, np.array, pd.Series, pd.Categorical, pl.Series, partial(pd.Series, dtype="string")]
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("held", TEXT)
+def test_text_labels_serve_in_a_model_and_as_clusters(held):
+    def model(y, *, label):
+        labels, codes = np.unique(label, return_inverse=True)
+        effect = numpyro.sample("effect", dist.Normal().expand([len(labels)]))
+        shift = 10 * (label == "b") + 100 * (label != "b")
+        gb.loss_factor("y", gb.losses.Absolute(), effect[codes] + shift, obs=y)
+
+    label, codes = held(list("bacbca")), [1, 0, 2, 1, 2, 0]
+    target = build_target(Call.of(model, (Y,), {"label": label}, None))
+    exact = np.array([101, 12, 103])[codes] - Y
+    np.testing.assert_allclose(next(target.terms(np.array([[1.0, 2, 3]])))[0], exact)
+    by_text, by_code = (results(X, Y, dependence=gb.Clusters(each)) for each in (label, codes))
+    np.testing.assert_array_equal(by_text, by_code)
 
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
@@ -81,13 +114,13 @@ def test_models_may_call_numpy_on_their_data_and_change_it():
 @pytest.mark.parametrize(
     "y", [pd.Series([1, 0, None, 1, 0, 1], dtype="Int64"), np.ma.masked_array(Y, np.arange(6) == 2)]
 )
-def test_a_missing_value_is_named(y):
+def test_a_missing_value_is_named(y, verb):
     with pytest.raises(ValueError, match=r"'y'.*NaN.*row 2"):
-        draws(X, y)
+        verb(line, X, y)
 
 
-def test_indexes_that_disagree_are_ambiguous():
+def test_indexes_that_disagree_are_ambiguous(verb):
     with pytest.raises(ValueError, match="different indexes"):
-        draws(pd.Series(X), pd.Series(Y, index=SHUFFLED))
+        verb(line, pd.Series(X), pd.Series(Y, index=SHUFFLED))
     with pytest.raises(ValueError, match="different indexes"):
-        gb.estimate(line, X, pd.Series(Y), dependence=gb.Clusters(pd.Series(X, index=SHUFFLED)))
+        verb(line, X, pd.Series(Y), dependence=gb.Clusters(pd.Series(X, index=SHUFFLED)))

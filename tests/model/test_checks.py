@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,6 +12,7 @@ from tests.models import TOY_DATA, fit
 
 GAP = np.array([1.0, np.nan, 3.0])
 SQUARED = gb.losses.Squared()
+OVERRUN = "index 3 is out of bounds for axis 0 with size 3"
 
 
 def zero_one(theta):
@@ -39,9 +41,22 @@ def gap_in_a_prior(theta):
     gb.loss_factor("y", SQUARED, theta, obs=TOY_DATA)
 
 
-def groups_from_one(theta):
-    effects = numpyro.sample("effects", dist.Normal(theta).expand([3]))
-    gb.loss_factor("y", SQUARED, effects[np.array([1, 2, 3])], obs=TOY_DATA)
+def groups_from_one(look_up):
+    def site(theta):
+        effects = numpyro.sample("effects", dist.Normal(theta).expand([3]))
+        gb.loss_factor("y", SQUARED, look_up(effects, np.array([1, 2, 3])), obs=TOY_DATA)
+
+    return site
+
+
+def edge_past_the_nodes(theta):
+    q = gb.families.Ising(theta, np.zeros(3), [(0, 1), (2, 3)])
+    gb.score_factor("y", gb.rules.Pseudolikelihood(), q, obs=[1, -1, 1])
+
+
+def bits_for_spins(theta):
+    q = gb.families.Ising(theta, 0.0, [(0, 1), (1, 2)])
+    gb.score_factor("y", gb.rules.Pseudolikelihood(), q, obs=np.uint8([1, 0, 1]))
 
 
 def root_of_zero(theta):
@@ -59,13 +74,23 @@ def root_of_zero(theta):
         (handlers.mask(gap_in_a_likelihood, False), "Every row is masked"),
         (gap_in_a_scan, r"'y' observes NaN.*row 1"),
         (gap_in_a_prior, "prior at site 'other'"),
-        (groups_from_one, "index 3 in an array of length 3"),
+        (groups_from_one(lambda effects, group: effects[group]), OVERRUN),
+        (groups_from_one(lambda effects, group: sum(effects[g] for g in group)), OVERRUN),
+        (groups_from_one(jax.jit(lambda effects, group: effects[group])), OVERRUN),
+        (groups_from_one(lambda e, group: scan(lambda c, g: (c, e[g]), 0, group)[1]), OVERRUN),
+        (edge_past_the_nodes, "node"),
+        (bits_for_spins, r"'y'.*support"),
         (root_of_zero, r"gradient with respect to \['theta'\]"),
     ],
 )
-def test_a_model_that_cannot_be_sampled_is_refused_with_the_cause(site, message):
+def test_a_model_that_cannot_be_sampled_is_refused_with_the_cause(site, message, verb):
     with pytest.raises(ValueError, match=message):
-        gb.estimate(lambda: site(numpyro.sample("theta", dist.Normal())))
+        verb(lambda: site(numpyro.sample("theta", dist.Normal())))
+
+
+def test_an_index_may_overrun_if_the_model_says_how():
+    clipped = groups_from_one(lambda effects, group: effects.at[group].get(mode="clip"))
+    assert fit(lambda: clipped(0.0), eta=1, num_samples=1).get_samples()["effects"].shape == (4, 3)
 
 
 def test_a_model_with_no_parameters_is_refused():

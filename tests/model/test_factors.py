@@ -12,7 +12,7 @@ from numpyro.infer.util import log_density
 
 import genbayes as gb
 from tests.assertions import assert_moments
-from tests.models import TOY_DATA, fit
+from tests.models import TOY_DATA
 
 SQUARED = gb.losses.Squared()
 
@@ -127,9 +127,17 @@ BOTH_SHAPES = r"'y'.*\(3, 1\).*\(3,\)"
         (lambda t: gb.loss_factor("y", SQUARED, 0.0, obs=ROW, weight=t**2), "ExtendedLikelihood"),
     ],
 )
-def test_bad_shapes_and_values_name_the_site(site, message):
+def test_bad_shapes_and_values_name_the_site(site, message, verb):
     with pytest.raises(ValueError, match=message):
-        fit(lambda: site(numpyro.sample("theta", dist.Normal())), eta=1)
+        verb(lambda: site(numpyro.sample("theta", dist.Normal())))
+
+
+def scaled_inside_a_scan(theta):
+    def step(carry, obs):
+        with handlers.scale(scale=obs):
+            return carry, gb.loss_factor("y", SQUARED, theta, obs=obs)
+
+    scan(step, 0, TOY_DATA)
 
 
 UNNORMALIZED = gb.Unnormalized(lambda x: -(x**2), support=dist.constraints.real)
@@ -144,8 +152,13 @@ UNNORMALIZED = gb.Unnormalized(lambda x: -(x**2), support=dist.constraints.real)
         (lambda t: gb.score_factor("y", gb.rules.Log(), t, obs=ROW), "distribution"),
         (lambda t: gb.loss_factor("y", SQUARED, np.exp(t), obs=ROW), "jax.numpy"),
         (lambda t: numpyro.sample("y", UNNORMALIZED, obs=ROW), "Unnormalized"),
+        (lambda t: gb.loss_factor("y", SQUARED, (t * ROW)[ROW], obs=ROW), "np.unique"),
+        (lambda t: gb.loss_factor("y", SQUARED, (t * ROW)[list("abc")], obs=ROW), "np.unique"),
+        (lambda t: gb.loss_factor("y", SQUARED, t * ROW.astype(str), obs=ROW), "Encode"),
+        (lambda t: gb.loss_factor("y", SQUARED, t * ROW.cat.codes, obs=ROW), "pandas's methods"),
+        (scaled_inside_a_scan, "round the scan"),
     ],
 )
-def test_the_wrong_kind_of_argument_names_the_right_one(site, message):
+def test_the_wrong_kind_of_argument_names_the_right_one(site, message, verb):
     with pytest.raises(TypeError, match=message):
-        fit(lambda: site(numpyro.sample("theta", dist.Normal())), eta=1)
+        verb(lambda: site(numpyro.sample("theta", dist.Normal())))

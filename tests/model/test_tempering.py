@@ -17,7 +17,7 @@ from scipy import stats
 import genbayes as gb
 from genbayes._model.target import Tempering
 from tests.assertions import assert_moments
-from tests.models import TOY_DATA, fit, target_of, toy
+from tests.models import TOY_DATA, target_of, toy
 
 pytestmark = pytest.mark.usefixtures("float64")
 rates = st.floats(0.01, 10)
@@ -106,6 +106,12 @@ def test_an_ambiguous_site_is_an_error_until_data_sites_settles_it(model):
         assert slope(["y", "extra"]) == pytest.approx(1 - 1.5 + 1)
 
 
+@pytest.mark.parametrize("model", [with_a_bare_factor, with_a_moving_observation])
+def test_every_verb_refuses_an_ambiguous_site(model, verb):
+    with pytest.raises(ValueError, match=r"'extra'.*data_sites"):
+        verb(model)
+
+
 def mixture():
     mean = numpyro.sample("mean", dist.Normal().expand([2]))
     with numpyro.plate("rows", 3):
@@ -113,30 +119,30 @@ def mixture():
         numpyro.sample("y", dist.Normal(mean[label]), obs=TOY_DATA)
 
 
-def test_a_discrete_latent_is_refused():
+def test_a_discrete_latent_is_refused(verb):
     with pytest.raises(ValueError, match=r"'label'.*MixtureSameFamily"):
-        fit(mixture, eta=0.5)
+        verb(mixture)
     with pytest.raises(ValueError, match=r"'label'.*MixtureSameFamily"):
         handlers.seed(gb.tempered(mixture, 0.5), 0)()
 
 
-def test_a_subsampled_plate_is_refused():
+def test_a_subsampled_plate_is_refused(verb):
     def model():
         theta = numpyro.sample("theta", dist.Normal())
         with numpyro.plate("rows", 3, subsample_size=2) as batch:
             numpyro.sample("y", dist.Normal(theta), obs=jnp.asarray(TOY_DATA)[batch])
 
     with pytest.raises(ValueError, match="'rows' is subsampled"):
-        fit(model, eta=1)
+        verb(model)
 
 
-def test_a_learned_scale_points_to_the_extended_likelihood():
+def test_a_learned_scale_points_to_the_extended_likelihood(verb):
     def model():
         with handlers.scale(scale=numpyro.sample("power", dist.Beta(1, 1))):
             numpyro.sample("y", dist.Normal(), obs=TOY_DATA)
 
     with pytest.raises(ValueError, match=r"'y'.*ExtendedLikelihood"):
-        fit(model, eta=1)
+        verb(model)
 
 
 @pytest.mark.parametrize("eta", [0, -1, np.nan, np.inf, True, [0.5], "half"])

@@ -117,16 +117,6 @@ def test_the_way_out_of_each_refusal_works():
     assert fit(logistic, X, X[:, 1] > 0, eta=gb.SafeBayes([1, 0.1])).eta == 1
 
 
-def test_too_many_parameters_are_refused_before_any_matrix_is_made():
-    def model(y):
-        numpyro.sample(
-            "y", dist.Normal(numpyro.sample("theta", dist.Normal().expand([2001]))), obs=y
-        )
-
-    with pytest.raises(ValueError, match="limits of 2,000 parameters"):
-        gb.estimate(model, np.zeros(2001))
-
-
 @pytest.mark.parametrize("treated", [25, 6])
 def test_a_rare_level_is_calibrated_or_named(treated):
     X = np.column_stack([np.ones(200), np.arange(200) % 33 < treated / 6])

@@ -7,9 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import genbayes as gb
 from tests.assertions import assert_moments
+from tests.models import TOY_DATA, fit, toy
 
 # Written by `fit.save` when format 1 was fixed. It is never written again.
 FORMAT_1 = Path(__file__).with_name("format-1.nc")
@@ -37,6 +40,25 @@ def test_a_loaded_fit_gives_the_same_results(name, request, tmp_path):
     before, after = fit.to_arviz(), loaded.to_arviz()
     for group in ("posterior", "sample_stats", "observed_data"):
         xr.testing.assert_equal(after[group], before[group])
+
+
+@settings(max_examples=6)
+@given(
+    eta=st.floats(1e-6, 1e6),
+    rng_key=st.integers(0, 2**70),
+    num_chains=st.integers(1, 3),
+    num_samples=st.integers(1, 150),
+    label=st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]), min_size=1),
+)
+def test_saving_and_loading_is_the_identity(tmp_path_factory, label, **options):
+    coords = {"unit": [label * i for i in (1, 2, 3)]}
+    result = fit(toy, TOY_DATA, dims={"y": ["unit"]}, coords=coords, **options)
+    result.save(path := tmp_path_factory.mktemp("fits") / "fit.nc")
+    loaded = gb.load(path)
+    assert (loaded.eta, repr(loaded)) == (result.eta, repr(result))
+    assert loaded._record.seed == options["rng_key"]
+    for group in ("posterior", "sample_stats", "observed_data"):
+        xr.testing.assert_equal(loaded.to_arviz()[group], result.to_arviz()[group])
 
 
 def test_a_loaded_fit_gives_the_same_report(conjugate, tmp_path):

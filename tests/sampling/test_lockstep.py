@@ -24,6 +24,7 @@ def batched(monkeypatch):
             return call_batch(self, kind, lanes, width)
 
         monkeypatch.setattr(lockstep, "is_worthwhile", lambda: True)
+        monkeypatch.setattr(lockstep, "_MANY", 6)
         monkeypatch.setattr(nuts.Nuts, "_call_batch", counting)
         return sizes
 
@@ -48,7 +49,7 @@ def field(spins):
 @pytest.mark.parametrize(
     ("model", "data", "eta"),
     [
-        (toy, TOY_DATA, gb.SafeBayes(shuffles=5)),
+        (toy, TOY_DATA, gb.SafeBayes(shuffles=2)),
         (field, np.random.default_rng(0).choice([-1, 1], 36), gb.Coverage(0.8, replicates=10)),
     ],
 )
@@ -60,7 +61,7 @@ def test_batched_passes_and_replicates_give_the_same_evidence(
     apart = fit(model, data, eta=eta, num_samples=1).selection
     sizes = batched()
     together = fit(model, data, eta=eta, num_samples=1).selection
-    assert max(sizes) >= 10
+    assert max(sizes) == 6
     for name in apart:
         np.testing.assert_allclose(together[name], apart[name], rtol=1e-4)
 

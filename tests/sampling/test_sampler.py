@@ -66,6 +66,16 @@ def test_nuts_options_take_effect():
     assert statistics(max_tree_depth=1)["num_steps"].max() == 1
 
 
+def test_warm_up_shortens_the_step_only_if_it_meets_divergences():
+    def funnel():
+        scale = numpyro.sample("scale", dist.HalfCauchy())
+        effect = numpyro.sample("effect", dist.Normal(0, scale).expand([3]))
+        numpyro.sample("y", dist.Normal(effect, 3), obs=TOY_DATA)
+
+    assert fit(funnel, eta=1, num_samples=1)._handle.draws.ensemble.accept_prob >= 0.95
+    assert fit(toy, TOY_DATA, eta=1, num_samples=1)._handle.draws.ensemble.accept_prob == 0.8
+
+
 def test_draws_depend_on_the_key_and_not_on_where_calls_end(monkeypatch):
     def draws(key):
         X, y = line_data(0)

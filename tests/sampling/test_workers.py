@@ -53,17 +53,17 @@ def test_ctrl_c_keeps_the_draws_of_a_pool_that_is_too_small_for_all_the_chains(c
 
 
 @pytest.mark.parametrize(
-    "verb",
+    "prepare",
     [
-        partial(fit, toy, np.arange(9.0), eta=gb.SafeBayes(shuffles=100)),
-        partial(fit, regression, *line_data(0), eta=gb.Coverage(replicates=2000)),
-        partial(prequential, regression, *line_data(0), eta=1, num_samples=100_000),
-        lambda: gb.loo(fit(toy, [-30, 0, 30], eta=1, num_warmup=0, num_samples=50)),
+        lambda: partial(fit, toy, TOY_DATA, eta=gb.SafeBayes(shuffles=100)),
+        lambda: partial(fit, regression, *line_data(0), eta=gb.Coverage(replicates=2000)),
+        lambda: partial(prequential, regression, *line_data(0), eta=1, num_samples=100_000),
+        lambda: partial(gb.loo, fit(toy, [-30, 0, 30], eta=1)),
     ],
 )
-def test_ctrl_c_stops_a_verb_and_its_tasks(verb, ctrl_c_after):
-    before = set(threading.enumerate())
-    calls = ctrl_c_after(20)
+def test_ctrl_c_stops_a_verb_and_its_tasks(prepare, ctrl_c_after):
+    verb, before = prepare(), set(threading.enumerate())
+    calls = ctrl_c_after(10)
     with pytest.raises(KeyboardInterrupt):
         verb()
     for thread in set(threading.enumerate()) - before:

@@ -149,6 +149,17 @@ def test_every_discrete_rule_agrees_with_the_generic_path():
         np.testing.assert_allclose(*pair)
 
 
+def test_a_potts_models_table_of_patterns_agrees_with_its_nodes():
+    edges, field = lattice(20, 20), np.array([0.0, 0.5, -0.4])
+    x, rule = RNG.integers(0, 3, (2, 400)), rules.Pseudolikelihood() + rules.ProbabilityFlow()
+    shared, by_edge = Potts(0.7, field, edges), Potts(np.full(len(edges), 0.7), field, edges)
+    assert shared.patterns(x) is not None
+    assert by_edge.patterns(x) is None
+    scores = quick_jit(lambda x: [[rule(q, obs) for q in (shared, by_edge)] for obs in (x, x[0])])
+    for pair in scores(x):
+        np.testing.assert_allclose(*pair)
+
+
 def test_a_field_for_each_replicate():
     fields, x = np.array([[5.0], [-5.0]]), np.array([1, -1, 1, 1])
     q, rule = Ising(0.3, fields, KITE, rounds=2), rules.Pseudolikelihood()

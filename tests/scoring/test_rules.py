@@ -89,6 +89,18 @@ def test_density_power_agrees_with_numerical_integration():
         np.testing.assert_allclose(result, integral / 1.4 - q.pdf(REALS) ** 0.4 / 0.4, rtol=1e-7)
 
 
+def test_density_power_agrees_with_a_sum_over_the_outcomes():
+    p, x = np.array([0.2, 0.8]), np.array([0, 1, 1])
+    quotes = [
+        lambda: dist.Bernoulli(logits=np.log(4)),
+        lambda: dist.Bernoulli(0.8),
+        lambda: dist.Categorical(logits=np.log(p) + 3),
+        lambda: dist.Categorical(p),
+    ]
+    for result in compiled(lambda: [rules.DensityPower(0.4)(q(), x) for q in quotes]):
+        np.testing.assert_allclose(result, np.sum(p**1.4) / 1.4 - p[x] ** 0.4 / 0.4)
+
+
 def test_spherical_for_vectors_and_counts():
     x, scale, rule = np.array([0.2, -1.0]), np.array([0.5, 2.0]), rules.Spherical()
     independent, joint, counts = compiled(

@@ -1,4 +1,3 @@
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -52,11 +51,6 @@ def test_hyvarinen_posterior_of_a_normal_mean(eta):
     )
 
 
-def test_counts_are_repeated_rows():
-    result = fit(toy, TOY_DATA, eta=0.5, counts=[2, 0, 5])
-    assert_moments(draws_of(result, "theta"), *toy_posterior(np.repeat(TOY_DATA, [2, 0, 5]), 0.5))
-
-
 def test_obs_mask_imputes_what_is_missing():
     def model(y):
         theta = numpyro.sample("theta", dist.Normal(0, 1))
@@ -102,13 +96,3 @@ def test_eta_has_no_default():
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         fit(toy, TOY_DATA, **{"eta": 1, **option})
-
-
-def test_too_many_stored_values_are_refused_before_sampling():
-    def model(y):
-        theta = numpyro.sample("theta", dist.Normal())
-        numpyro.deterministic("large", jnp.broadcast_to(theta, (1_000_000,)))
-        numpyro.sample("y", dist.Normal(theta), obs=y)
-
-    with pytest.raises(ValueError, match=r"limit.*'large'"):
-        fit(model, TOY_DATA, eta=1)

@@ -128,6 +128,8 @@ def test_a_loss_that_reads_other_rows_is_refused():
         gb.loo(fit(regression, X, y, kernel_loss, eta=1))
     with pytest.raises(ValueError, match="reads other rows"):
         gb.estimate(regression, X, y, lambda act, obs: (act - obs - np.roll(obs, 2)) ** 2)
+    with pytest.raises(ValueError, match="reads other rows"):
+        gb.prequential(regression, X, y, kernel_loss, eta=1)
     for eta in (gb.Sandwich(), gb.InformationMatching(), gb.Coverage(), gb.SafeBayes([1])):
         with pytest.raises(ValueError, match="reads other rows"):
             fit(regression, X, y, kernel_loss, eta=eta)

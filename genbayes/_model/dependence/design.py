@@ -62,9 +62,13 @@ class Design:
 
     def variances(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
         """The diagonal of `variability`, at a cost linear in the number of columns."""
-        blocks = [slice(start, start + 32) for start in range(0, u.shape[1], 32)]
-        parts = [self.variability(u[:, b], lambda b=b: simulate()[:, b]) for b in blocks]  # type: ignore[misc]
-        return np.concatenate([np.diag(part) for part in parts])
+
+        def block(columns: slice) -> np.ndarray:
+            return np.diag(self.variability(u[:, columns], lambda: simulate()[:, columns]))
+
+        return np.concatenate(
+            [block(slice(start, start + 32)) for start in range(0, u.shape[1], 32)]
+        )
 
     def correction(self, size: float) -> float:
         """The factor by which fitting `size` parameters has shrunk J. It is Stata's."""
@@ -96,8 +100,7 @@ class Design:
     def standard_error(self, by_fold: np.ndarray) -> float:
         """Of the total of one value for each fold."""
         centred = (by_fold - self.counts @ by_fold / self.num_rows) * (self.counts > 0)
-        variance = self.variability(centred[:, None], NotImplemented)[0, 0]
-        return float(np.sqrt(variance))
+        return float(np.sqrt(self.variability(centred[:, None], lambda: np.zeros((2, 1)))[0, 0]))
 
 
 def per_row(target: Target, values: Any, what: str) -> np.ndarray:

@@ -23,11 +23,15 @@ class FieldDesign(Design):
 
     def variability(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
         u = u * self.counts[:, None]
-        adjacent = [site.field.edges for site in self.sites if site.field]
-        if all(edges is not None for edges in adjacent):
+        adjacent = [
+            (u[site.rows], site.field.edges)
+            for site in self.sites
+            if site.field and site.field.edges is not None
+        ]
+        if len(adjacent) == len(self.sites):
             total = u.T @ u
-            for site, edges in zip(self.sites, adjacent, strict=True):
-                cross = u[site.rows][edges[:, 0]].T @ u[site.rows][edges[:, 1]]  # type: ignore[index]
+            for terms, edges in adjacent:
+                cross = terms[edges[:, 0]].T @ terms[edges[:, 1]]
                 total += cross + cross.T
             # Near a phase transition the sum over neighbours can fail to be a covariance.
             spread = np.sqrt(np.sum(u**2, axis=0)) + np.finfo(float).tiny ** 0.25
