@@ -48,10 +48,10 @@ CASES = {
         for name, model, data in [
             ("squared", regression, measurements),
             ("logistic", logistic, binary_data),
-            ("repeated", logistic, with_binary_covariates),
         ]
         for rows in (100_000, 1_000_000)
     },
+    "repeated-100000": Case(logistic, partial(with_binary_covariates, 100_000, 10)),
     **{
         f"safe-bayes-{rows}": Case(huber, partial(measurements, rows, 5), gb.SafeBayes(), False)
         for rows in (1000, 10_000, 100_000)
@@ -59,7 +59,7 @@ CASES = {
     "1000-groups": Case(
         partial(hierarchy, groups=996), partial(grouped_data, groups=996, rows=10_000)
     ),
-    "1000-coefficients": Case(logistic, partial(binary_data, 5000, 1000), eta=1, has_loo=False),
+    "1000-coefficients": Case(regression, partial(measurements, 2000, 1000), 0.3, False),
 }
 
 

@@ -16,15 +16,15 @@ def influential_rows(record: Record, handle: Handle, observed: dict[str, np.ndar
 
     The change is to first order, Cov(θ, η ℓᵢ), and in posterior sds. The largest comes first.
     """
-    target, step = handle.problem.target, -(-len(handle.draws.flat) // _DRAWS)
+    target, kept = handle.problem.target, handle.thinning(_DRAWS)
     labels, values = record.entries()
-    values = values.reshape(-1, len(labels))[::step]
+    values = values.reshape(-1, len(labels))[kept]
     count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, len(labels)))
     checked = np.linspace(0, len(labels) - 1, count).astype(int)
     sd = values[:, checked].std(0)
     standardised = values[:, checked] / np.where(sd > 0, sd, np.inf)
     with np.errstate(invalid="ignore", over="ignore"):
-        shifts = np.nan_to_num(influences(handle, handle.draws.flat[::step], standardised))
+        shifts = np.nan_to_num(influences(handle, handle.draws.flat[kept], standardised))
 
     moved = abs(shifts).argmax(1)
     largest = shifts[np.arange(len(shifts)), moved]

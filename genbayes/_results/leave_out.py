@@ -33,7 +33,7 @@ class HeldOut(NamedTuple):
 
 def _batches(handle: Handle, folds: Folds) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The losses that each fold drops and scores, shaped (draw, fold), a batch at a time."""
-    target, z = handle.problem.target, handle.draws.flat
+    target, z = handle.problem.target, handle.draws.flat[handle.thinning()]
     dropped = target.sums(folds.dropped, handle.influence_points(z), scaled=True)
     is_plain = handle.tempering.warp is None and not target.is_scaled
     if is_plain and not (folds.dropped != folds.scored).nnz:
@@ -70,7 +70,7 @@ def _unsmoothed(handle: Handle, folds: Folds) -> tuple[np.ndarray, np.ndarray]:
     sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
     for batch in chain([opening], batches):
         sums = _accumulate(is_likelihood, handle.eta, jax.block_until_ready(sums), first, batch)
-    weight, value, mean, square = np.array(sums) / len(handle.draws.flat)
+    weight, value, mean, square = np.array(sums) / len(handle.draws.flat[handle.thinning()])
     excess = -np.log(value / weight) if is_likelihood else value / weight
     return opening[1][0] + excess, np.sqrt(np.maximum(square - mean**2, 0))
 
@@ -98,7 +98,7 @@ def _refit(
 
 def held_out_losses(handle: Handle, folds: Folds, rng: np.random.Generator) -> HeldOut:
     """Pareto-smoothed importance sampling, with a refit for each fold where it fails."""
-    problem, z = handle.problem, handle.draws.flat
+    problem, z = handle.problem, handle.draws.flat[handle.thinning()]
     is_private = has_private_latents(problem, folds.dropped, z[0]) & (folds.repeats == 1)
     check_refits(problem, is_private.sum(), "loo")
     losses, spread = _unsmoothed(handle, folds)

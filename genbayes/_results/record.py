@@ -1,5 +1,6 @@
 """What a fit is made of: arrays that need no model, and a handle for whatever does."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,10 @@ import xarray as xr
 from genbayes._model.target import Tempering, entry_names
 from genbayes._rates.problem import Problem
 from genbayes._sampling.draws import Draws
+
+# On large data, the Monte Carlo error of so many draws is far below the sampling error of a check.
+_ENOUGH_DRAWS = 1000
+_AFFORDABLE_TERMS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,10 @@ class Handle:
     draws: Draws
     has_counts: bool
 
-    def thinned(self, most: int) -> np.ndarray:
-        """At most `most` of the unconstrained draws, evenly spaced."""
-        return self.draws.flat[:: -(-len(self.draws.flat) // most)]
+    def thinning(self, most: float = np.inf) -> slice:
+        """At most `most` of the draws, evenly spaced, and fewer if each costs very many rows."""
+        most = min(most, max(_ENOUGH_DRAWS, _AFFORDABLE_TERMS / self.problem.target.num_rows))
+        return slice(None, None, math.ceil(len(self.draws.flat) / most))
 
     def row_blocks(self) -> dict[range, list[str]]:
         """Each run of rows, with the data sites that share it."""

@@ -51,7 +51,7 @@ def width_check(handle: Handle) -> xr.Dataset:
     The right variance is the sampling variance of the posterior mean plus the prior's share of the
     posterior variance, so the `ratio` is 1 on a right model however strong the prior is.
     """
-    problem, z = handle.problem, handle.thinned(_DRAWS)
+    problem, z = handle.problem, handle.draws.flat[handle.thinning(_DRAWS)]
     target, design = problem.target, problem.design
     if len(z) < _FEWEST_DRAWS:
         return xr.Dataset()

@@ -26,6 +26,7 @@ from genbayes._sampling.workers import Interrupted, Workers, in_background
 # Past these sizes, a mode with its curvature and a dense scale cost more than they save.
 MAX_MODE_SIZE = 200
 MAX_DENSE_SIZE = 400
+MAX_DWARFED_SIZE = 2_000
 # The most parameters for which a user may ask for a dense scale.
 MAX_DENSE_MASS = 5_000
 
@@ -46,9 +47,15 @@ class Sampler:
         """The same sampler, for the same model with other data."""
         return replace(self, nuts=replace(self.nuts, target=target))
 
+    @property
+    def _is_dense(self) -> bool:
+        """A dense scale pays if it is small, or no larger than the data that a gradient reads."""
+        size, data = self.target.size, self.target.traced.constants
+        is_dwarfed = size <= MAX_DWARFED_SIZE and size**2 <= max(map(np.size, data), default=0)
+        return size <= MAX_DENSE_SIZE or is_dwarfed if self.dense_mass is None else self.dense_mass
+
     def _as_scale(self, matrix: np.ndarray) -> np.ndarray:
-        small = self.target.size <= MAX_DENSE_SIZE
-        if small if self.dense_mass is None else self.dense_mass:
+        if self._is_dense:
             return np.diag(matrix) if matrix.ndim == 1 else matrix
         return matrix if matrix.ndim == 1 else np.linalg.norm(matrix, axis=1)
 

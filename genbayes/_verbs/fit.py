@@ -85,7 +85,7 @@ def fit(
         NUTS takes at most 2 to this power leapfrog steps per draw.
     dense_mass
         Whether whitening removes correlations as well as scales. By default it does, for up to 400
-        parameters.
+        parameters, and for up to 2,000 if an array of the data is as large as the dense matrix.
     init_strategy
         One of NumPyro's `init_to_*` functions. The search for a mode starts there.
     dims

@@ -6,8 +6,11 @@ import numpyro.distributions as dist
 import pytest
 import statsmodels.api as sm
 from arviz_stats.base import array_stats
+from hypothesis import given
+from hypothesis import strategies as st
 
 import genbayes as gb
+from genbayes._model.target import Warp
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors
@@ -85,6 +88,16 @@ def test_a_right_hierarchy_keeps_its_widths(centred):
     bayes, sandwich = (fit(hierarchy, *grouped_data(), centred, eta=e) for e in (1, gb.Sandwich()))
     assert np.mean(sandwich.summary()["sd"] / bayes.summary()["sd"]) == pytest.approx(1, abs=0.1)
     assert not any("spread, so" in notice for notice in bayes.notices + sandwich.notices)
+
+
+@given(st.permutations([True] * 2 + [False] * 3))
+def test_a_warp_of_a_few_coordinates_is_the_full_one(block):
+    rng, full = np.random.default_rng(0), np.eye(5)
+    full[np.ix_(block, block)] = matrix = rng.normal(size=(2, 2))
+    centre, z = rng.normal(size=(2, 5))
+    warp = Warp(centre, matrix, np.eye(5)[block])
+    np.testing.assert_allclose(warp(z), centre + full @ (z - centre))
+    np.testing.assert_allclose(warp.pull_back(z), z @ full)
 
 
 def test_a_hierarchy_with_the_wrong_noise_is_mended():

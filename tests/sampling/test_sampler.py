@@ -102,6 +102,11 @@ def test_many_parameters_need_no_dense_matrix():
     assert_moments(np.sum(whitened**2, axis=2), *np.array(stats.chi2.stats(1000)) ** [1, 0.5])
 
 
+def test_a_wide_matrix_of_covariates_gets_a_dense_scale(monkeypatch):
+    monkeypatch.setattr("genbayes._sampling.sampler.MAX_DENSE_SIZE", 1)
+    assert fit(regression, *line_data(0), eta=1)._handle.draws.ensemble.scale.ndim == 2
+
+
 def test_an_improper_score_posterior_is_an_error():
     def model(x):
         scale = numpyro.sample("scale", dist.LogNormal())
