@@ -55,4 +55,4 @@ if __name__ == "__main__":
     for model in (regression, hierarchy, simplex_and_correlation):
         found += (values := p_values(model))
         print(f"{model.__name__}: p-values {np.round(values, 2)}", flush=True)
-    sys.exit(min(found) < 0.01 / len(found))
+    sys.exit(int(min(found) < 0.01 / len(found)))

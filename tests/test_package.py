@@ -1,5 +1,9 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
+
+import genbayes
 
 
 def run(code):
@@ -16,3 +20,12 @@ def test_importing_starts_no_backend_and_loads_no_plotting():
         "assert jax.local_device_count() == 3;"
         "assert not {'arviz', 'matplotlib'} & set(sys.modules)"
     )
+
+
+def test_no_private_name_of_another_library_is_imported():
+    for path in Path(genbayes.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    name = f".{getattr(node, 'module', '')}.{alias.name}"
+                    assert "._" not in name or name.startswith((".genbayes.", ".__future__."))

@@ -123,8 +123,9 @@ def copy_argument(value: Any) -> Any:
         return {key: copy_argument(entry) for key, entry in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*map(copy_argument, value))
-    if isinstance(value, list) and value and all(isinstance(entry, str) for entry in value):
-        return Labels(value)
+    if isinstance(value, list) and all(isinstance(entry, str) for entry in value) and value:
+        # The labels of rows repeat, whereas a list of column names does not.
+        return Labels(value) if len(set(value)) < len(value) else list(value)
     if isinstance(value, list | tuple):
         return as_array(value) if _is_data(value) else type(value)(map(copy_argument, value))
     if isinstance(value, Mapping):

@@ -12,9 +12,9 @@ import numpy as np
 
 from genbayes._model import latents
 from genbayes._model.latents import Layout
+from genbayes._model.messages import Site
 from genbayes._model.sites import Call, Observed, field_of, is_data
 from genbayes._model.target import Axes, DataSite, Target
-from genbayes._model.tempering import Site
 from genbayes._model.tracing import run_abstractly, trace
 
 
@@ -43,10 +43,10 @@ def prior_terms(sites: dict[str, Site], jacobians: dict[str, Any]) -> dict[str, 
         if site["type"] != "sample" or is_data(site):
             continue
         if site["is_observed"]:
-            density = -Observed(site).losses
+            density = -Observed(site).terms
         else:
             density = site["fn"].log_prob(site["value"])
-        density = density if site["scale"] is None else site["scale"] * density
+            density = density if site["scale"] is None else site["scale"] * density
         terms[name] = jnp.sum(density) + jnp.sum(jacobians.get(name, 0.0))
     return terms
 

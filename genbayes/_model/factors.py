@@ -1,11 +1,10 @@
 """`loss_factor` and `score_factor`: NumPyro sites that stand where a likelihood would."""
 
 import copy
-import hashlib
-import inspect
 from collections.abc import Callable
 from functools import partial
 from numbers import Number
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -17,8 +16,10 @@ from numpyro.primitives import Messenger
 
 from genbayes._model import observations
 from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
+from genbayes._scoring.arrays import namespace
 from genbayes._scoring.losses import Loss
 from genbayes._scoring.rules import Rule
+from genbayes._scoring.rules.naming import describe
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -26,12 +27,13 @@ class Factor(Unit):
     """A loss or score, already evaluated: only its arrays may cross the edge of a `scan`."""
 
     pytree_data_fields = ("log_factor", "losses", "observed", "valid", "weight", "kept", "act")
-    pytree_aux_fields = ("name", "kind", "label", "domain")
+    pytree_aux_fields = ("name", "kind", "label", "domain", "is_custom")
 
     name: str
     kind: str
     label: str
     domain: str
+    is_custom: bool
     losses: Any
     observed: Any
     valid: Any
@@ -41,7 +43,6 @@ class Factor(Unit):
     # These hold closures, so `scan` drops them.
     quote: Distribution | Unnormalized | None = None
     evaluate: Callable[[Any], Any] | None = None
-    is_custom = False
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -209,7 +210,7 @@ def _evaluate(
 
 def _fill(obs: Any, usable: Any, support: constraints.Constraint) -> Any:
     """`obs` with harmless values in the gaps, because a masked NaN still spoils a gradient."""
-    xp = np if is_concrete(obs, usable, support) else jnp
+    xp = namespace(obs, usable, support)
     if xp is np and usable.all():
         return obs
     if support is constraints.real:
@@ -235,15 +236,7 @@ def _checked_weight(name: str, weight: Any, shape: tuple[int, ...]) -> Any:
 
 def _label(function: Any) -> str:
     """A name that two losses share only if they compute the same thing."""
-    if isinstance(function, partial):
-        return f"{_label(function.func)} with {function.args} {function.keywords}"
-    if not inspect.isfunction(function):
-        return repr(function)
-    scope = inspect.getclosurevars(function)
-    settings = [v for v in {**scope.nonlocals, **scope.globals}.values() if isinstance(v, Number)]
-    code = function.__code__
-    recipe = code.co_code, code.co_consts, code.co_names, function.__defaults__, settings
-    return f"{function.__name__} #{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    return describe(function) if isinstance(function, FunctionType | partial) else repr(function)
 
 
 def _add_site(factor: Factor) -> None:

@@ -1,46 +1,43 @@
 """Indexes that are out of range. JAX would clamp them, and so quietly merge two groups."""
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 from jax.experimental import checkify
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
+from genbayes._model.jaxprs import alone, shapes, within
 from genbayes._model.program import Program, Traced
 
 _ENTRIES = ("terms", "log_prior")
 _UNSAID = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
 
-def _within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    yield eqn
-    if eqn.primitive.name in ("jit", "scan"):
-        for inner in eqn.params["jaxpr"].jaxpr.eqns:
-            yield from _within(inner)
+def _is_deliberate(eqn: JaxprEqn) -> bool:
+    """Whether this asks to clip, fill or drop an index, or slides a window, which JAX clamps."""
+    if eqn.primitive.name == "dynamic_slice":
+        sizes = zip(eqn.params["slice_sizes"], shapes(eqn.invars)[0], strict=True)
+        return any(1 < window < whole for window, whole in sizes)
+    return eqn.params.get("mode", _UNSAID) != _UNSAID
 
 
 def _looks_up(eqn: JaxprEqn) -> bool:
-    """Whether this holds an `array[index]`, and nothing that asks to clip, fill or drop one."""
-    steps = list(_within(eqn))
-    has_lookup = any(step.primitive.name in ("gather", "dynamic_slice") for step in steps)
-    return has_lookup and all(step.params.get("mode", _UNSAID) == _UNSAID for step in steps)
+    """Whether this holds an `array[index]`, and nothing that checkify would wrongly refuse."""
+    names = {step.primitive.name for step in within(eqn)}
+    has_lookup = not names.isdisjoint({"gather", "dynamic_slice"})
+    return has_lookup and "while" not in names and not any(map(_is_deliberate, within(eqn)))
 
 
 def _errors(program: Program, data: list[Any], z: jax.Array) -> list[checkify.Error]:
-    """Each lookup is checked alone, because checkify would object to the deliberate ones too."""
     jaxpr = program.select(*_ENTRIES)
-    lookups = list(filter(_looks_up, jaxpr.eqns))
-    operands = [list({v: 0 for v in eqn.invars if isinstance(v, Var)}) for eqn in lookups]
-    wanted = [v for variables in operands for v in variables]
+    lookups = [alone(jaxpr, eqn) for eqn in jaxpr.eqns if _looks_up(eqn)]
+    wanted = [v for _, variables in lookups for v in variables]
     values = jax.core.eval_jaxpr(jaxpr.replace(outvars=wanted), (), *data, z)
-    known, errors = dict(zip(wanted, values, strict=True)), []
-    for eqn, variables in zip(lookups, operands, strict=True):
-        alone = jaxpr.replace(invars=variables, outvars=[], eqns=[eqn])
-        checked = checkify.checkify(partial(jax.core.eval_jaxpr, alone, ()), checkify.index_checks)
-        errors.append(checked(*map(known.get, variables))[0])
-    return errors
+    known = dict(zip(wanted, values, strict=True))
+    return [
+        checkify.checkify(function, checkify.index_checks)(*map(known.get, variables))[0]
+        for function, variables in lookups
+    ]
 
 
 def check_ranges(traced: Traced, z: Any) -> None:
@@ -51,5 +48,5 @@ def check_ranges(traced: Traced, z: Any) -> None:
             raise ValueError(
                 f"The model has {found.strip()} JAX would silently use another entry. Number the "
                 "groups from 0, as np.unique(labels, return_inverse=True) does, pad any masked "
-                "rows with 0, and clip an index that is meant to overrun."
+                "rows with 0, and use jnp.clip(index, 0, n - 1) on one that is meant to overrun."
             )

@@ -10,8 +10,8 @@ import numpy as np
 
 from genbayes._model import latents
 from genbayes._model.latents import Visit
+from genbayes._model.messages import Site
 from genbayes._model.target import Target
-from genbayes._model.tempering import Site
 from genbayes._model.tracing import trace
 
 

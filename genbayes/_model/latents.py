@@ -13,7 +13,8 @@ from numpyro.distributions import ImproperUniform, biject_to
 from numpyro.distributions.transforms import Transform
 from numpyro.primitives import Messenger
 
-from genbayes._model.tempering import Site, mask_of, refuse_discrete, unwrap
+from genbayes._model.messages import Site, mask_of, scan_step, unwrap
+from genbayes._model.tempering import refuse_discrete
 
 # Only sites get out of a `scan`, so each latent leaves a note in one just before its own.
 _NOTE = "\0note"
@@ -62,7 +63,12 @@ class Assign(Messenger):
         if site["type"] != "sample" or site["is_observed"] or site["value"] is not None:
             return None
         visit = Visit((block, site["name"]))
-        if (step := site["infer"].get("_scan_current_index")) is not None:
+        if (step := scan_step(site)) is not None:
+            if len(arguments) != 5:
+                raise ValueError(
+                    f"Site '{site['name']}' is a latent variable in a scan inside a cond. Move the "
+                    "scan out, and choose between its results with jnp.where."
+                )
             _, _, xs, length, reverse = arguments
             length = length or len(jax.tree.leaves(xs)[0])
             visit = Visit(visit.key, (length,), length - 1 - step if reverse else step)

@@ -1,18 +1,18 @@
 """Checks on what a data site observes, shared by factors and observed sample sites."""
 
-from functools import partial
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._model.arguments import as_array
+from genbayes._scoring.arrays import is_traced, namespace, require_constant
+from genbayes._scoring.supports import contains, is_sphere
 
 
 def is_concrete(*values: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return not is_traced(*values)
 
 
 def as_observed(name: str, obs: Any) -> Any:
@@ -30,12 +30,12 @@ def as_observed(name: str, obs: Any) -> Any:
 
 def inside(obs: Any, support: Constraint) -> Any:
     """Whether each observation is finite and in the support; NumPy unless `obs` is traced."""
-    xp = np if is_concrete(obs) else jnp
+    xp = namespace(obs)
     valid = xp.isfinite(obs).all(tuple(range(-min(support.event_dim, obs.ndim), 0)))
     if not is_concrete(support):
         return valid
     with np.errstate(invalid="ignore"), jax.ensure_compile_time_eval():
-        return valid & xp.asarray(support(obs))
+        return valid & xp.asarray(contains(support, obs) if is_sphere(support) else support(obs))
 
 
 def first_rows(flags: np.ndarray) -> str:
@@ -80,24 +80,6 @@ def refuse_shapes(name: str, what: str, shape: tuple[int, ...], other: str) -> N
 def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     pairs = zip(shape[::-1], full[::-1], strict=False)
     return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _constant(message: str, value: Any) -> Any:
-    return value
-
-
-@_constant.defjvp
-def _refuse_derivative(message: str, primals: Any, tangents: Any) -> NoReturn:
-    raise ValueError(message)
-
-
-def require_constant(value: Any, message: str) -> Any:
-    """`value`, which raises `message` when differentiated: that is, if a parameter moves it.
-
-    Every sampler and optimiser differentiates, so this holds under plain NumPyro too.
-    """
-    return value if is_concrete(value) else _constant(message, value)
 
 
 def require_fixed_weight(name: str, what: str, value: Any) -> Any:

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, Literal, Var
+from jax.extend.core import DropVar, Jaxpr, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from genbayes._model.jaxprs import fingerprint, size_of
 
 # The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
 # three times slower. That pays while no array that a parameter moves is larger than this.
@@ -18,40 +20,6 @@ _PROGRAMS_KEPT = 16
 _BATCH_ELEMENTS = 2**21
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
 _FREE = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
-
-
-def size_of(atom: Any) -> int:
-    return atom.aval.size
-
-
-def _fingerprint(item: Any) -> Hashable:
-    """Everything that a jaxpr computes, with the data that inner `jit`s have captured."""
-    if isinstance(item, Jaxpr | ClosedJaxpr):
-        jaxpr = getattr(item, "jaxpr", item)
-        numbers = {v: (i, v.aval) for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-
-        def read(atom: Var | Literal) -> Hashable:
-            if isinstance(atom, Literal):
-                return atom.aval, np.asarray(atom.val).tobytes()
-            return numbers[atom]
-
-        steps = []
-        for eqn in jaxpr.eqns:
-            # A custom derivative is a new closure on every trace, and follows from its function.
-            custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-            params = [eqn.params["call_jaxpr"]] if custom else sorted(eqn.params.items())
-            steps.append((eqn.primitive, tuple(map(read, eqn.invars)), _fingerprint(params)))
-            numbers |= {v: (len(steps), i) for i, v in enumerate(eqn.outvars)}
-        inputs = tuple(v.aval for v in jaxpr.invars)
-        captured = _fingerprint(list(getattr(item, "consts", ())))
-        return inputs, captured, tuple(steps), tuple(map(read, jaxpr.outvars))
-    if isinstance(item, tuple | list):
-        return tuple(map(_fingerprint, item))
-    if hasattr(item, "shape") and hasattr(item, "__array__") and not isinstance(item, type):
-        is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
-        values = np.asarray(jax.random.key_data(item) if is_key else item)
-        return values.shape, values.dtype, values.tobytes()
-    return item
 
 
 def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[Jaxpr, Jaxpr]:
@@ -92,7 +60,7 @@ class Program:
     def __init__(self, jaxpr: Jaxpr, num_fixed: int, outputs: Any, hot: Sequence[str]) -> None:
         self._jaxpr, self._num_fixed, self._hot = jaxpr, num_fixed, hot
         self._outputs: Any = jax.tree.structure(outputs)
-        self._key = _fingerprint(jaxpr), num_fixed, self._outputs
+        self._key = fingerprint(jaxpr), num_fixed, self._outputs
         self._hash = hash(self._key)
         self._sizes: dict[str, int] = {}
         self._compiled: dict[Hashable, Any] = {}

@@ -15,7 +15,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._model.program import Program, size_of
+from genbayes._model.jaxprs import opened, size_of
+from genbayes._model.program import Program
 
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
 MIN_ENTRIES = 40_000
@@ -47,7 +48,7 @@ class Split(NamedTuple):
 def _degree(eqn: JaxprEqn, inputs: list[float]) -> list[float]:
     name = eqn.primitive.name
     if name == "jit":
-        return _degrees(eqn.params["jaxpr"].jaxpr, inputs)
+        return _degrees(opened(eqn.params["jaxpr"]), inputs)
     degree = np.inf
     if not any(inputs):
         degree = 0

@@ -10,9 +10,9 @@ from numpyro.distributions import Unit
 
 from genbayes._model.factors import Factor, simulator
 from genbayes._model.latents import Visit
+from genbayes._model.messages import Site, is_in_scan, unwrap
 from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
-from genbayes._model.tempering import Site, unwrap
 from genbayes._model.tracing import trace
 
 Values = dict[str, np.ndarray]
@@ -32,7 +32,7 @@ def _fresh(site: Site, key: jax.Array) -> Any:
         fn, observed = source, fn.observed
     elif isinstance(unwrap(fn), Unit):
         return None
-    elif site["infer"].get("role") == "prediction" or "_scan_current_index" in site["infer"]:
+    elif site["infer"].get("role") == "prediction" or is_in_scan(site):
         # A `scan` conditioned on a shorter series has already drawn its forecast.
         return observed
     batch = jnp.shape(observed)[: jnp.ndim(observed) - fn.event_dim]

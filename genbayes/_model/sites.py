@@ -15,8 +15,10 @@ from genbayes._model import observations
 from genbayes._model.arguments import check_indexes, copy_argument
 from genbayes._model.factors import Factor
 from genbayes._model.latents import Assign, Visit, take_notes
+from genbayes._model.messages import Site, is_in_scan, mask_of, unwrap
 from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
-from genbayes._model.tempering import DataSites, Site, mask_of, unwrap
+from genbayes._model.tempering import DataSites
+from genbayes._scoring.arrays import namespace
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
 
@@ -122,7 +124,7 @@ class Observed:
                 refuse_shapes(
                     self.name, "the loss", self.shape, f"its scale has {self.scale.shape}"
                 )
-        self.is_serial = "_scan_current_index" in site["infer"]
+        self.is_serial = is_in_scan(site)
         self.axis, self.rows_key = self._find_rows()
 
     def _read_density(self, fn: Distribution) -> None:
@@ -193,9 +195,9 @@ class Observed:
         """How far the losses of some rows move when the other rows observe something else."""
         fn = self.site["fn"]
         testable = isinstance(fn, Factor) and fn.is_custom and field_of(self.site) is None
-        if not (testable and self.shape and jnp.ndim(self.value)):
+        if not (testable and fn.evaluate and self.shape and jnp.ndim(self.value)):
             return jnp.zeros(())
-        xp = np if is_concrete(self.value) else jnp
+        xp = namespace(self.value)
         before = xp.nan_to_num(self.value)
         # An irregular half of the rows, so that no pattern of lags escapes.
         stays = np.random.default_rng(0).permutation(len(before)) % 2 == 0

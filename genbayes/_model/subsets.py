@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from genbayes._model import row_axis
+from genbayes._model.jaxprs import shapes
 from genbayes._model.program import Traced
 from genbayes._model.tracing import trace
 
@@ -36,7 +37,7 @@ class Subsets:
         """The row-wise code of the entries, and the data that it reads."""
         jaxpr = self._whole.program.select(*_ENTRIES)
         jaxpr, is_read = dce_jaxpr(jaxpr, True, [False] * len(self._whole.data) + [True])
-        *_, z = inputs = row_axis.shapes(jaxpr.invars)
+        *_, z = inputs = shapes(jaxpr.invars)
         is_clear = self._num_rows not in z and all(s.count(self._num_rows) < 2 for s in inputs)
         if not (is_clear and row_axis.is_row_wise(jaxpr, self._num_rows)):
             return None
@@ -75,7 +76,7 @@ class Subsets:
         with self._lock:
             if size not in self._by_size:
                 function = partial(_entries, jaxpr, self._num_rows, size)
-                z = np.zeros(row_axis.shapes(jaxpr.invars)[-1])
+                z = np.zeros(shapes(jaxpr.invars)[-1])
                 self._by_size[size] = trace(function, data, z, hot=("terms",))
         return replace(self._by_size[size], replaceable=data)
 

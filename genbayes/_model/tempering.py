@@ -5,30 +5,13 @@ from functools import wraps
 from typing import Any
 
 import numpy as np
-from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution, Unit
+from numpyro.distributions import Unit
 from numpyro.primitives import Messenger
 
 from genbayes._model import observations
 from genbayes._model.factors import Factor
-
-Site = dict[str, Any]
-
-
-def unwrap(fn: Distribution) -> Distribution:
-    """The distribution beneath any plates and masks."""
-    while isinstance(fn, ExpandedDistribution | MaskedDistribution):
-        fn = fn.base_dist
-    return fn
-
-
-def mask_of(fn: Distribution) -> Any:
-    """What all the masks round a distribution keep, or None. NumPyro has no accessor for it."""
-    mask = None
-    while isinstance(fn, ExpandedDistribution | MaskedDistribution):
-        if isinstance(fn, MaskedDistribution):
-            mask = fn._mask if mask is None else mask & fn._mask
-        fn = fn.base_dist
-    return mask
+from genbayes._model.messages import Site, is_jacobian, unwrap
+from genbayes._scoring.arrays import require_constant
 
 
 def refuse_discrete(name: str) -> None:
@@ -68,10 +51,9 @@ class DataSites(Messenger):
         )
         if not isinstance(fn, Unit):
             message = f"The value observed at site '{name}' depends on a parameter, {cure}"
-            site["value"] = observations.require_constant(site["value"], message)
+            site["value"] = require_constant(site["value"], message)
             return "data"
-        # NumPyro's samplers add the Jacobians of constrained parameters under these names.
-        if name.endswith("_log_det"):
+        if is_jacobian(name):
             return "prior"
         raise ValueError(f"Site '{name}' is a bare numpyro.factor, {cure}")
 

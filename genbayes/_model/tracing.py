@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from genbayes._model.jaxprs import opened
 from genbayes._model.program import Program, Traced, first_equal
 
 # NumPyro's handler stack is shared by all threads, so only one may run a model at a time.
@@ -96,7 +97,7 @@ def trace(
                 "handlers.scale varies inside a scan: put it round the scan, with an entry for "
                 "each step. And do not call a verb under jax.jit, grad or vmap."
             )
-        jaxpr = closed.jaxpr
+        jaxpr = opened(closed)
         jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
         constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
         num_fixed = len(constants) + len(jax.tree.leaves(replaceable))

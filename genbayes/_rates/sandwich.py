@@ -29,7 +29,7 @@ class Sandwich(Selector):
     H J⁻¹ H (after Chandler and Bate 2007). The prior is untouched, and `fit.eta` is η₀.
 
     In a hierarchy, H and J are averaged over pilot draws, and A acts only on the parameters that
-    at least 30 rows identify without the prior. The others get η₀ alone.
+    at least 30 rows, or a quarter of them, identify without the prior. The others get η₀ alone.
 
     Examples
     --------

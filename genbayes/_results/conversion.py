@@ -102,8 +102,7 @@ class Export:
         losses = np.concatenate(list(target.losses(z))).reshape(*handle.draws.z.shape[:2], -1)
         is_bayes = target.is_likelihood and self.record.eta == 1 and handle.tempering.warp is None
         is_plain = type(design) is Design and not handle.has_counts
-        is_unscaled = not any(site.is_scaled for site in target.sites)
-        is_right = is_bayes and is_plain and is_unscaled
+        is_right = is_bayes and is_plain and not target.is_scaled
         group, sign = ("log_likelihood", -1) if is_right else ("loss", 1)
 
         blocks, variables = handle.row_blocks(), {}

@@ -156,8 +156,8 @@ class Fit:
         ----------
         pointwise
             Whether to add each row's value at each draw. They go to the group `log_likelihood` only
-            where `az.loo` would be right: for an unscaled likelihood of independent rows at eta =
-            1. Otherwise they go to the group `loss`; use `gb.loo`.
+            where `az.loo` would be right: for an unscaled likelihood of independent rows, without
+            `counts`, at eta = 1. Otherwise they go to the group `loss`; use `gb.loo`.
         """
         export = Export(self._record, self._observed)
         with numerics():

@@ -16,6 +16,13 @@ _ENOUGH_DRAWS = 1000
 _AFFORDABLE_TERMS = 100_000_000
 
 
+def entries(samples: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
+    """A label for each entry of each site, and the draws, shaped (chain, draw, entry)."""
+    labels = [label for name, x in samples.items() for label in entry_names(name, x.shape[2:])]
+    columns = [x.reshape(*x.shape[:2], -1) for x in samples.values()]
+    return labels, np.concatenate(columns, 2, dtype=float)
+
+
 @dataclass(frozen=True)
 class Record:
     """`samples` and `statistics` are shaped (chain, draw, ...). `rate` is how eta was chosen."""
@@ -35,10 +42,7 @@ class Record:
     coords: dict[str, Any]
 
     def entries(self) -> tuple[list[str], np.ndarray]:
-        """A label for each entry of each parameter, and the draws, shaped (chain, draw, entry)."""
-        sites = {name: self.samples[name] for name in self.parameters}
-        labels = [label for name, x in sites.items() for label in entry_names(name, x.shape[2:])]
-        return labels, np.concatenate([x.reshape(*x.shape[:2], -1) for x in sites.values()], 2)
+        return entries({name: self.samples[name] for name in self.parameters})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from genbayes._model.target import entry_names
+from genbayes._results.record import entries
 
 _FEWEST_DRAWS = 8
 
@@ -12,8 +12,7 @@ def summarise(samples: dict[str, np.ndarray]) -> pd.DataFrame:
     """One row for each entry of each site. Diagnostics are NaN for an entry that never moves."""
     from arviz_stats.base import array_stats
 
-    index = [label for name, x in samples.items() for label in entry_names(name, x.shape[2:])]
-    draws = np.concatenate([x.reshape(*x.shape[:2], -1) for x in samples.values()], 2, dtype=float)
+    index, draws = entries(samples)
     flat = draws.reshape(-1, len(index))
     with np.errstate(invalid="ignore"):
         low, median, high = np.quantile(flat, [0.025, 0.5, 0.975], axis=0)

@@ -14,11 +14,7 @@ import jax
 _FEW, _MANY = 4, 32
 
 Batched = Callable[[Hashable, list[Any], int], list[Any]]
-
-
-def is_worthwhile() -> bool:
-    """On a CPU, threads are faster: in a batch, every chain waits for the longest trajectory."""
-    return jax.default_backend() != "cpu"
+_Call = tuple[Hashable, Any, Future[Any]]
 
 
 class Lockstep:
@@ -27,7 +23,7 @@ class Lockstep:
     def __init__(self, num_tasks: int) -> None:
         self.width = _FEW if num_tasks <= _FEW else _MANY
         self._unfinished = num_tasks
-        self._waiting: list[tuple[Hashable, Any, Future[Any]]] = []
+        self._waiting: list[_Call] = []
         self._changed = threading.Condition()
 
     def expect_fewer(self, num_tasks: int) -> None:
@@ -42,15 +38,16 @@ class Lockstep:
         with self._changed:
             self._waiting.append((kind, arguments, result))
             self._changed.wait_for(lambda: result.done() or self._is_full())
-            if not result.done():
-                self._serve(batched)
+            # Whoever finds the batch full runs it, without the lock, which Ctrl-C needs.
+            taken = self._waiting if self._is_full() else []
+            self._waiting = self._waiting[len(taken) :]
+        self._serve(batched, taken)
         return result.result()
 
     def _is_full(self) -> bool:
         return len(self._waiting) >= min(self.width, self._unfinished)
 
-    def _serve(self, batched: Batched) -> None:
-        waiting, self._waiting = self._waiting, []
+    def _serve(self, batched: Batched, waiting: list[_Call]) -> None:
         for kind in {kind for kind, _, _ in waiting}:
             alike = [call for call in waiting if call[0] == kind]
             try:
@@ -61,4 +58,10 @@ class Lockstep:
             else:
                 for (_, _, result), value in zip(alike, values, strict=True):
                     result.set_result(value)
-        self._changed.notify_all()
+        with self._changed:
+            self._changed.notify_all()
+
+
+def for_tasks(count: int) -> Lockstep | None:
+    """On a CPU, threads are faster: in a batch, every chain waits for the longest trajectory."""
+    return None if jax.default_backend() == "cpu" else Lockstep(count)

@@ -27,7 +27,7 @@ def pareto_smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
     except ValueError:
         # The largest weights are all equal, as under a hinge loss, so there is no tail.
         return plain, 0.0
-    if np.isnan(smoothed).any():
-        # All but a few weights are equal, and ArviZ's k is then only its prior's.
+    if np.isnan(k) or np.isnan(smoothed).any():
+        # All but a few weights are equal, so the tail has no shape to fit.
         return plain, 0.0 if effective_size(np.exp(plain)) > 0.9 * len(plain) else np.inf
     return smoothed, float(k) if np.isfinite(k) else np.inf

@@ -64,8 +64,7 @@ class Sampler:
         size = self.target.size
         self.target.traced.data  # noqa: B018 - both threads need this, so prepare it first
         leg = Leg(Chain(np.zeros(size), 1.0), self._as_scale(np.zeros(size)), steps=0, seed=0)
-        run = partial(self.nuts.run, Tempering(np.ones(self.target.num_rows)))
-        in_background(partial(self.workers.map, run), [leg])
+        in_background(partial(self.nuts.run, Tempering(np.ones(self.target.num_rows))), leg)
 
     def find_modes(self, tempering: Tempering) -> list[Mode]:
         """The minimum below each start. The best true one comes first."""

@@ -36,14 +36,14 @@ def secant_curvature(objective: Objective, z: np.ndarray, scale: np.ndarray) -> 
 
 
 def laplace_scale(
-    objective: Objective, z: np.ndarray, scale: np.ndarray, rounds: int = 8
+    objective: Objective, z: np.ndarray, scale: np.ndarray
 ) -> tuple[np.ndarray, bool]:
     """The scale at which the curvature round `z` is the identity, and whether there is one.
 
     Measuring at the posterior's own width serves kinked losses, and compiles no Hessian.
     """
     found = None
-    for _ in range(rounds):
+    for _ in range(8):
         curvature = secant_curvature(objective, z, scale)
         if not np.isfinite(curvature).all():
             scale = scale / _MAX_GROWTH**2

@@ -48,9 +48,11 @@ class Link:
 
 
 current_link: ContextVar[Link | None] = ContextVar("link", default=None)
+# Always one thread, because the allocator keeps what the compiler has freed apart for each.
+_background = ThreadPoolExecutor(1)
 
 
-def _run(task: Callable[[Item], Result], item: Item, link: Link | None) -> Result:
+def _run(task: Callable[[Item], Result], item: Item, link: Link) -> Result:
     token = current_link.set(link)
     try:
         with numerics():
@@ -61,9 +63,7 @@ def _run(task: Callable[[Item], Result], item: Item, link: Link | None) -> Resul
 
 def in_background(task: Callable[[Item], Any], item: Item) -> None:
     """Start a task whose only use is to fill a cache. Whoever needs it meets any error again."""
-    threads = ThreadPoolExecutor(1)
-    threads.submit(_run, task, item, None)
-    threads.shutdown(wait=False)
+    _background.submit(_run, task, item, Link(lockstep=lockstep.for_tasks(1)))
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Workers:
         """
         if current_link.get() is not None:
             return [task(item) for item in items]
-        batch = Lockstep(len(items)) if self.executor is None and lockstep.is_worthwhile() else None
+        batch = lockstep.for_tasks(len(items)) if self.executor is None else None
         threads = ThreadPoolExecutor(
             batch.width if batch else len(items) if on_steps else os.cpu_count()
         )

@@ -1,8 +1,9 @@
 """Array handling that keeps data in NumPy, where it costs no compilation and can be checked."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -77,3 +78,21 @@ def require_between(name: str, value: Any, lower: float, upper: float = np.inf) 
     if not is_traced(value) and not np.all((as_floats(value) > lower) & (as_floats(value) < upper)):
         where = f"above {lower:g}" if upper == np.inf else f"between {lower:g} and {upper:g}"
         raise ValueError(f"{name} must be finite and strictly {where}, but is {value}.")
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _constant(message: str, value: Array) -> Array:
+    return value
+
+
+@_constant.defjvp
+def _refuse_derivative(message: str, primals: Any, tangents: Any) -> NoReturn:
+    raise ValueError(message)
+
+
+def require_constant(value: Array, message: str) -> Array:
+    """`value`, which raises `message` when differentiated: that is, if a parameter moves it.
+
+    Every sampler and optimiser differentiates, so this holds under plain NumPyro too.
+    """
+    return _constant(message, value) if is_traced(value) else value

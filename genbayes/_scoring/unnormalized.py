@@ -25,12 +25,10 @@ from genbayes._scoring.supports import Each, Support
 class Field:
     """How the terms of one observed field or network depend on each other.
 
-    `size` counts the terms that a rule returns. `edges`, of shape (E, 2), lists each pair of
-    adjacent terms once. It is empty where the terms are independent, and None where the
-    dependence reaches too far to list.
+    `edges`, of shape (E, 2), lists each pair of adjacent terms once. It is empty where the terms
+    are independent, and None where the dependence reaches too far to list.
     """
 
-    size: int
     edges: np.ndarray | None
 
 

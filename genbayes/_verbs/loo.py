@@ -64,7 +64,8 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     For a likelihood that is minus the log predictive density, and for a loss or score the
     posterior mean of the loss. It uses ArviZ's Pareto-smoothed importance weights, and refits up
     to 300 rows where they fail or the row has a latent variable of its own. With `dependence`, it
-    leaves out a whole cluster, an item's pairs, or a row with its correlated neighbours.
+    leaves out a whole cluster, an item's pairs, or a row with its correlated neighbours. Past
+    25,000 rows it uses fewer of the draws, down to about 1,000.
 
     Examples
     --------

@@ -30,12 +30,15 @@ class Prequential:
         How many rows were not scored. Compare only totals that start at the same row.
     eta
         The learning rate.
+    notices
+        What its selector found wrong, if anything.
     """
 
     pointwise: np.ndarray
     mcse: float
     start: int
     eta: float
+    notices: tuple[str, ...] = ()
 
     @property
     def total(self) -> float:
@@ -43,10 +46,11 @@ class Prequential:
         return float(self.pointwise.sum())
 
     def __repr__(self) -> str:
-        return (
+        summary = (
             f"Prequential loss {self.total:.2f} (Monte Carlo error {self.mcse:.2f}) at eta = "
             f"{self.eta:.4g}, over steps {self.start} to {self.start + len(self.pointwise) - 1}"
         )
+        return "\n- ".join([summary, *self.notices])
 
 
 @numerics()
@@ -124,8 +128,10 @@ def prequential(
 
     steps = problem.design.steps(None)
     sequence = checked_sequence(problem, steps, variant, start, "prequential")
-    rate = selector._choose(problem, rng).eta
+    choice = selector._choose(problem, rng)
     run = replace(sequence, min_draws=num_samples).run
-    passes = [Pass(rate, steps, new_seed(rng))]
+    passes = [Pass(choice.eta, steps, new_seed(rng))]
     (costs,) = problem.sampler.workers.map(run, passes, label="Prequential")
-    return Prequential(costs.pointwise, float(np.sqrt(costs.variance)), start, rate)
+    return Prequential(
+        costs.pointwise, float(np.sqrt(costs.variance)), start, choice.eta, choice.notices
+    )

@@ -5,7 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
-from numpyro.contrib.control_flow import scan
+from numpyro.contrib.control_flow import cond, scan
 
 import genbayes as gb
 from tests.models import TOY_DATA, fit
@@ -49,6 +49,17 @@ def groups_from_one(look_up):
     return site
 
 
+def latent_in_a_scan_in_a_cond(theta):
+    def branch(_):
+        return scan(lambda c, _: (numpyro.sample("step", dist.Normal(c)), None), theta, None, 3)[0]
+
+    gb.loss_factor("y", SQUARED, cond(theta > 0, branch, branch, None), obs=TOY_DATA)
+
+
+def factor_named_like_a_jacobian(theta):
+    numpyro.factor("cov_log_det", -(theta**2))
+
+
 def edge_past_the_nodes(theta):
     q = gb.families.Ising(theta, np.zeros(3), [(0, 1), (2, 3)])
     gb.score_factor("y", gb.rules.Pseudolikelihood(), q, obs=[1, -1, 1])
@@ -78,6 +89,9 @@ def root_of_zero(theta):
         (groups_from_one(lambda effects, group: sum(effects[g] for g in group)), OVERRUN),
         (groups_from_one(jax.jit(lambda effects, group: effects[group])), OVERRUN),
         (groups_from_one(lambda e, group: scan(lambda c, g: (c, e[g]), 0, group)[1]), OVERRUN),
+        (groups_from_one(jax.checkpoint(lambda effects, group: effects[group])), OVERRUN),
+        (latent_in_a_scan_in_a_cond, r"'step'.*inside a cond"),
+        (factor_named_like_a_jacobian, r"'cov_log_det' is a bare"),
         (edge_past_the_nodes, "node"),
         (bits_for_spins, r"'y'.*support"),
         (root_of_zero, r"gradient with respect to \['theta'\]"),

@@ -162,3 +162,24 @@ UNNORMALIZED = gb.Unnormalized(lambda x: -(x**2), support=dist.constraints.real)
 def test_the_wrong_kind_of_argument_names_the_right_one(site, message, verb):
     with pytest.raises(TypeError, match=message):
         verb(lambda: site(numpyro.sample("theta", dist.Normal())))
+
+
+def test_unit_vectors_made_in_single_precision_lie_on_the_sphere():
+    x = np.float32([[0.6, 0.8]])
+
+    def model():
+        q = dist.ProjectedNormal(jnp.zeros(2), validate_args=False)
+        gb.score_factor("x", gb.rules.Log(), q, obs=x)
+
+    assert log_density(model, (), {}, {})[0] == pytest.approx(-np.log(2 * np.pi))
+
+
+def test_losses_share_a_label_only_if_they_close_over_the_same_things():
+    def label(loss):
+        def model():
+            gb.loss_factor("y", lambda act, obs: loss(act, obs), 0.0, obs=TOY_DATA)
+
+        return handlers.trace(model).get_trace()["y"]["fn"].label
+
+    low, again, high = (label(gb.losses.Pinball(level)) for level in (0.1, 0.1, 0.9))
+    assert low == again != high

@@ -6,9 +6,10 @@ import pytest
 from jax.scipy.special import gammaln
 
 import genbayes as gb
+from genbayes._model.target import Tempering
 from genbayes._model.tracing import trace
 from tests.assertions import assert_moments
-from tests.models import TOY_DATA, draws_of, fit, terms_at, toy, toy_posterior
+from tests.models import TOY_DATA, draws_of, fit, target_of, terms_at, toy, toy_posterior
 
 
 @pytest.fixture
@@ -71,6 +72,22 @@ def test_data_hidden_in_an_inner_jit_is_never_stale(hidden):
     np.testing.assert_array_equal(terms_at(model, 0), [1, 1, 1])
     hidden = hidden + 1
     np.testing.assert_array_equal(terms_at(model, 0), [2, 2, 2])
+
+
+@pytest.mark.parametrize("custom", [jax.custom_jvp, jax.custom_vjp])
+def test_data_hidden_in_a_custom_derivative_is_never_stale(custom):
+    def model(y):
+        loss = custom(lambda theta: (theta - y) ** 2)
+        if custom is jax.custom_jvp:
+            loss.defjvps(lambda tangent, _, theta: 2 * tangent * (theta - y))
+        else:
+            loss.defvjp(lambda t: (loss(t), t), lambda t, weights: (2 * weights @ (t - y),))
+        numpyro.factor("y", -loss(numpyro.sample("theta", dist.Normal())))
+
+    for y in (TOY_DATA, TOY_DATA + 5):
+        with jax.enable_x64():
+            objective = target_of(model, y, data_sites="y").objective(Tempering(np.ones(3)))
+            assert objective(np.zeros(1))[1] == pytest.approx(-2 * y.sum())
 
 
 @pytest.mark.usefixtures("float64")

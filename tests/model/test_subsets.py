@@ -33,6 +33,14 @@ def absolute(predict):
     return lambda b: gb.loss_factor("y", gb.losses.Absolute(), predict(b), obs=Y)
 
 
+@jax.custom_jvp
+def with_data_in_its_derivative(x):
+    return x * Y
+
+
+with_data_in_its_derivative.defjvps(lambda tangent, *_: tangent * Y)
+
+
 def total_and_gradient(traced, weights, z):
     total = partial(energy.total_loss, traced.program, traced.data, weights)
     return np.hstack(jax.jit(jax.value_and_grad(total))(z))
@@ -66,6 +74,7 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site):
     "predict",
     [
         lambda b: jnp.cumsum(X @ b),
+        lambda b: with_data_in_its_derivative(X @ b),
         lambda b: (X @ b)[::-1],
         lambda b: jnp.sort(X @ b),
         lambda b: jnp.roll(X @ b, 1),

@@ -136,13 +136,15 @@ def test_a_subsampled_plate_is_refused(verb):
         verb(model)
 
 
-def test_a_learned_scale_points_to_the_extended_likelihood(verb):
+@pytest.mark.parametrize("data_sites", [None, ["new"]])
+def test_a_learned_scale_points_to_the_extended_likelihood(verb, data_sites):
     def model():
+        numpyro.sample("new", dist.Normal(numpyro.sample("theta", dist.Normal())), obs=TOY_DATA)
         with handlers.scale(scale=numpyro.sample("power", dist.Beta(1, 1))):
             numpyro.sample("y", dist.Normal(), obs=TOY_DATA)
 
     with pytest.raises(ValueError, match=r"'y'.*ExtendedLikelihood"):
-        verb(model)
+        verb(model, data_sites=data_sites)
 
 
 @pytest.mark.parametrize("eta", [0, -1, np.nan, np.inf, True, [0.5], "half"])

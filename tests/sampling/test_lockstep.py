@@ -23,7 +23,7 @@ def batched(monkeypatch):
             sizes.append(len(lanes))
             return call_batch(self, kind, lanes, width)
 
-        monkeypatch.setattr(lockstep, "is_worthwhile", lambda: True)
+        monkeypatch.setattr(lockstep, "for_tasks", lockstep.Lockstep)
         monkeypatch.setattr(lockstep, "_MANY", 6)
         monkeypatch.setattr(nuts.Nuts, "_call_batch", counting)
         return sizes

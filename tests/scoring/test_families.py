@@ -177,7 +177,6 @@ def test_graph_formats():
     named = nx.relabel_nodes(nx.from_scipy_sparse_array(matrix), dict(enumerate("edcba")))
     for graph in (matrix, matrix + matrix.T, numbered, named):
         field = Ising(0.3, 0.0, graph).field(np.ones(5))
-        assert field.size == 5
         assert sorted(np.sort(field.edges).tolist()) == sorted(np.sort(KITE).tolist())
 
 

@@ -9,9 +9,8 @@ from scipy import stats
 
 import genbayes as gb
 from tests.assertions import assert_within_mcse
-from tests.models import toy, toy_posterior
+from tests.models import prequential, toy, toy_posterior
 
-prequential = partial(gb.prequential, progress_bar=False)
 Y = np.random.default_rng(0).normal(1, size=40)
 
 
@@ -62,3 +61,9 @@ def test_a_sites_own_scale_tempers_the_posterior_but_not_the_cost():
     mean, sd = np.array([toy_posterior(Y[:t], 0.5) for t in range(40)]).T
     found = prequential(gb.tempered(toy, 0.5), Y, eta=1)
     assert_within_mcse(found.total, -stats.norm.logpdf(Y, mean, np.hypot(sd, 1)).sum(), found.mcse)
+
+
+def test_the_selectors_notices_are_kept():
+    y = np.random.default_rng(0).normal(size=40)
+    found = prequential(toy, y, eta=gb.SafeBayes([1, 1e6], start=1, shuffles=0))
+    assert "bottom of its grid" in repr(found)

@@ -59,7 +59,7 @@ _ERFCX_SERIES = [*factorial2(np.arange(29, 0, -2)).tolist(), 1.0]
 def _log_erfcx(x: Array) -> Array:
     """log(exp(x²) erfc(x)).
 
-    JAX's own `erfcx` returns 0 where erfc is subnormal: near x = 26.6, or 9.3 in single precision.
+    JAX 0.10's `erfcx` returns 0 where erfc is subnormal: near x = 26.6, or 9.3 in single precision.
     """
     small, large = jnp.where(x < 8, x, 0.0), jnp.where(x < 8, 8.0, x)
     series = jnp.polyval(jnp.array(_ERFCX_SERIES), -0.5 / large**2) / (np.sqrt(np.pi) * large)

@@ -18,7 +18,7 @@ class MarkovField(Family):
     def field(self, obs: Any) -> Field | None:
         if np.ndim(obs) > 1 or self.batch_shape:
             return None
-        return Field(self.graph.size, self.graph.edges)
+        return Field(self.graph.edges)
 
     def broadcast(self, x: Array) -> Array:
         if np.shape(x)[-1] != self.graph.size:

@@ -106,7 +106,7 @@ class ERGM(Family):
     def field(self, obs: Any) -> Field | None:
         if np.ndim(obs) > 2:
             return None
-        return Field(len(self._dyads[0]), np.empty((0, 2), int) if self._is_dyadic else None)
+        return Field(np.empty((0, 2), int) if self._is_dyadic else None)
 
     def coordinates(self, x: Array) -> Array:
         return x[..., self._dyads[0], self._dyads[1]]

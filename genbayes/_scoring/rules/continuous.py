@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ from genbayes._scoring.arrays import (
     Array,
     as_floats,
     derivatives_along,
-    is_traced,
     map_coordinates,
     namespace,
+    require_constant,
     vmap_leading,
 )
 from genbayes._scoring.distributions import ingredients
@@ -24,6 +24,10 @@ from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.supports import bounds, element, is_box, is_kind, is_simplex, is_sphere
 from genbayes._scoring.unnormalized import Unnormalized
 
+_MOVING_BOUND = (
+    "Hyvarinen() is not proper when the boundary of the support depends on a parameter. "
+    "Fix the boundary, or use rules.Log() or rules.CRPS()."
+)
 _KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
 _WITH_ATOMS = (
     dist.Delta,
@@ -131,26 +135,12 @@ def _boundary_weight(support: constraints.Constraint, x: Array) -> tuple[Array, 
     """The default h and its derivative. One side of a box may be open where another is closed."""
     limits = [as_floats(bound) for bound in bounds(support)]
     xp = namespace(x, limits)
-    lower, upper = (xp.broadcast_to(_fixed(b) if is_traced(b) else b, x.shape) for b in limits)
+    lower, upper = (xp.broadcast_to(require_constant(b, _MOVING_BOUND), x.shape) for b in limits)
     has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
     above, below = xp.where(has_lower, x - lower, 1.0), xp.where(has_upper, upper - x, 1.0)
     width = xp.where(has_lower & has_upper, upper - lower, 1.0)
     root = above * below / width
     return root**2, 2 * root * (has_lower * below - has_upper * above) / width
-
-
-@jax.custom_jvp
-def _fixed(bound: Array) -> Array:
-    """The identity. Only differentiation can tell a traced parameter from traced data."""
-    return bound
-
-
-@_fixed.defjvp
-def _refuse_moving_bound(primals: Any, tangents: Any) -> NoReturn:
-    raise ValueError(
-        "Hyvarinen() is not proper when the boundary of the support depends on a parameter. "
-        "Fix the boundary, or use rules.Log() or rules.CRPS()."
-    )
 
 
 def _given_weight(weight: Callable[[Any], Any], q: Unnormalized, x: Array) -> tuple[Array, Array]:

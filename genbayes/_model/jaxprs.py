@@ -1,0 +1,100 @@
+"""Reading JAX's traced code: its shapes, its inner functions, and what it computes."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+def size_of(atom: Any) -> int:
+    return atom.aval.size
+
+
+def shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [atom.aval.shape for atom in atoms]
+
+
+def opened(closed: Any) -> Jaxpr:
+    """The code of a closed jaxpr. From JAX 0.12 the two are one type."""
+    return getattr(closed, "jaxpr", closed)
+
+
+def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """An equation, and all those in its inner functions, loops and branches."""
+    yield eqn
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from within(inner)
+
+
+def alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> tuple[Callable[..., list[Any]], list[Var]]:
+    """One equation of `jaxpr` as a function, and the variables that are its arguments."""
+    variables = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, Var)))
+    single = jaxpr.replace(constvars=(), invars=variables, outvars=eqn.outvars, eqns=[eqn])
+    return partial(jax.core.eval_jaxpr, single, ()), variables
+
+
+def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The rule of a function with a custom derivative, unless it refuses to be differentiated.
+
+    For `custom_jvp`, it maps the operands and their tangents to the results and theirs.
+    """
+    body = opened(eqn.params["call_jaxpr"])
+    function, operands = alone(body, eqn.replace(invars=[*body.invars]))
+    primals: list[Any] = [v.aval for v in operands]
+
+    def backward(*values: Any) -> Any:
+        captured = eqn.params["num_consts"]
+        results, pull_back = jax.vjp(partial(function, *values[:captured]), *values[captured:])
+        return pull_back(results)
+
+    try:
+        if eqn.primitive.name == "custom_vjp_call":
+            return jax.make_jaxpr(backward)(*primals)
+        tangents = [aval.to_tangent_aval() for aval in primals]
+        return jax.make_jaxpr(partial(jax.jvp, function))(primals, tangents)
+    except Exception:
+        # The rule is the user's, and need never run if no parameter reaches it.
+        return None
+
+
+def fingerprint(item: Any, with_rules: bool = True) -> Hashable:
+    """Everything that a jaxpr computes, with the data that its inner functions have captured."""
+    if isinstance(item, Jaxpr | ClosedJaxpr):
+        jaxpr = opened(item)
+        numbers: dict[Var, Hashable] = {
+            v: (i, v.aval) for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])
+        }
+
+        def read(atom: Var | Literal) -> Hashable:
+            if isinstance(atom, Literal):
+                return atom.aval, np.asarray(atom.val).tobytes()
+            return numbers[atom]
+
+        steps = []
+        for eqn in jaxpr.eqns:
+            steps.append((eqn.primitive, tuple(map(read, eqn.invars)), _settings(eqn, with_rules)))
+            numbers |= {v: (len(steps), i) for i, v in enumerate(eqn.outvars)}
+        inputs = tuple(v.aval for v in jaxpr.invars)
+        captured = fingerprint(list(getattr(item, "consts", ())))
+        return inputs, captured, tuple(steps), tuple(map(read, jaxpr.outvars))
+    if isinstance(item, tuple | list):
+        return tuple(fingerprint(part, with_rules) for part in item)
+    if hasattr(item, "shape") and hasattr(item, "__array__") and not isinstance(item, type):
+        is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
+        values = np.asarray(jax.random.key_data(item) if is_key else item)
+        return values.shape, values.dtype, values.tobytes()
+    return item
+
+
+def _settings(eqn: JaxprEqn, with_rules: bool) -> Hashable:
+    if eqn.primitive.name not in _CUSTOM_DERIVATIVES:
+        return fingerprint(sorted(eqn.params.items()), with_rules)
+    # A rule is a new closure on every trace, so its code stands for it. That calls the function.
+    rule = fingerprint(derivative(eqn), with_rules=False) if with_rules else None
+    return fingerprint(eqn.params["call_jaxpr"], with_rules=False), rule
