@@ -1,6 +1,9 @@
 """A traced function whose arrays are arguments, so that new data reuses the compiled code."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -132,6 +135,10 @@ def _call_batch(program: Program, name: str, data: list[Any], inputs: Any) -> An
 @lru_cache(maxsize=_PROGRAMS_KEPT)
 def first_equal(program: Program) -> Program:
     """The earliest of the recent programs that equal this one, with its compiled code."""
+    if sys.platform == "linux" and first_equal.cache_info().currsize == _PROGRAMS_KEPT:
+        # glibc would keep the memory of dropped programs, in pieces too scattered to use again.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
     return program
 
 

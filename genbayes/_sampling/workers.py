@@ -48,7 +48,6 @@ class Link:
 
 
 current_link: ContextVar[Link | None] = ContextVar("link", default=None)
-# Always one thread, because the allocator keeps what the compiler has freed apart for each.
 _background = ThreadPoolExecutor(1)
 
 
