@@ -10,6 +10,8 @@ from genbayes._model.jaxprs import alone, shapes, within
 from genbayes._model.program import Program, Traced
 
 _ENTRIES = ("terms", "log_prior")
+# checkify fails on a batched loop, and on `jax.checkpoint` in JAX 0.10.
+_UNCHECKABLE = {"while", "remat2", "checkpoint"}
 _UNSAID = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
 
@@ -25,7 +27,9 @@ def _looks_up(eqn: JaxprEqn) -> bool:
     """Whether this holds an `array[index]`, and nothing that checkify would wrongly refuse."""
     names = {step.primitive.name for step in within(eqn)}
     has_lookup = not names.isdisjoint({"gather", "dynamic_slice"})
-    return has_lookup and "while" not in names and not any(map(_is_deliberate, within(eqn)))
+    return (
+        has_lookup and names.isdisjoint(_UNCHECKABLE) and not any(map(_is_deliberate, within(eqn)))
+    )
 
 
 def _errors(program: Program, data: list[Any], z: jax.Array) -> list[checkify.Error]:

@@ -8,7 +8,8 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import cond, scan
 
 import genbayes as gb
-from tests.models import TOY_DATA, fit
+from genbayes._model.indexing import check_ranges
+from tests.models import TOY_DATA, fit, target_of
 
 GAP = np.array([1.0, np.nan, 3.0])
 SQUARED = gb.losses.Squared()
@@ -89,7 +90,7 @@ def root_of_zero(theta):
         (groups_from_one(lambda effects, group: sum(effects[g] for g in group)), OVERRUN),
         (groups_from_one(jax.jit(lambda effects, group: effects[group])), OVERRUN),
         (groups_from_one(lambda e, group: scan(lambda c, g: (c, e[g]), 0, group)[1]), OVERRUN),
-        (groups_from_one(jax.checkpoint(lambda effects, group: effects[group])), OVERRUN),
+        (groups_from_one(lambda e, g: jax.lax.cond(e[0] < 9, lambda: e[g], lambda: e)), OVERRUN),
         (latent_in_a_scan_in_a_cond, r"'step'.*inside a cond"),
         (factor_named_like_a_jacobian, r"'cov_log_det' is a bare"),
         (edge_past_the_nodes, "node"),
@@ -102,9 +103,20 @@ def test_a_model_that_cannot_be_sampled_is_refused_with_the_cause(site, message,
         verb(lambda: site(numpyro.sample("theta", dist.Normal())))
 
 
-def test_an_index_may_overrun_if_the_model_says_how():
-    clipped = groups_from_one(lambda effects, group: effects.at[group].get(mode="clip"))
-    assert fit(lambda: clipped(0.0), eta=1, num_samples=1).get_samples()["effects"].shape == (4, 3)
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda effects, group: effects.at[group].get(mode="clip"),
+        lambda effects, group: sum(effects[jnp.clip(g, 0, 2)] for g in group),
+        lambda effects, group: jax.lax.dynamic_slice(effects, group[2:], [2]).sum(),
+        jax.checkpoint(lambda effects, group: effects[group - 1]),
+        lambda effects, group: jnp.interp(effects, TOY_DATA, TOY_DATA**2),
+    ],
+)
+def test_an_index_that_is_in_range_or_clipped_is_accepted(look_up):
+    target = target_of(groups_from_one(look_up), 0.0)
+    assert check_ranges(target.traced, np.zeros(3)) is None
 
 
 def test_a_model_with_no_parameters_is_refused():
