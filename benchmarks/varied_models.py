@@ -158,13 +158,12 @@ def outcome(model, selector):
 if __name__ == "__main__":
     names = " | ".join(type(selector).__name__ for selector in SELECTORS)
     print(f"| model | largest gap | divergent, ours | NumPyro's | {names} |\n|{'---|' * 8}")
+    gaps = []
     for model in (m for m in MODELS if m.__name__ in sys.argv[1:] or not sys.argv[1:]):
         result, (draws, diverging) = fit(model, eta=1), reference(model)
         ours = result.to_arviz().sample_stats["diverging"].mean().item()
-        cells = [
-            f"{largest_gap(result.get_samples(True), draws):.1f}",
-            f"{ours:.2%}",
-            f"{diverging:.2%}",
-        ]
+        gaps.append(largest_gap(result.get_samples(True), draws))
+        cells = [f"{gaps[-1]:.1f}", f"{ours:.2%}", f"{diverging:.2%}"]
         rates = [outcome(model, selector) for selector in SELECTORS]
         print("|", " | ".join([model.__name__, *cells, *rates]), "|", flush=True)
+    sys.exit(int(max(gaps) > 4))

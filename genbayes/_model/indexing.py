@@ -11,7 +11,7 @@ from genbayes._model.program import Program, Traced
 
 _ENTRIES = ("terms", "log_prior")
 # checkify fails on a batched loop, and on `jax.checkpoint` in JAX 0.10.
-_UNCHECKABLE = {"while", "remat2", "checkpoint"}
+_UNCHECKABLE = {"while", "remat2"}
 _UNSAID = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
 

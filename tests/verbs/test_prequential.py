@@ -64,6 +64,6 @@ def test_a_sites_own_scale_tempers_the_posterior_but_not_the_cost():
 
 
 def test_the_selectors_notices_are_kept():
-    y = np.random.default_rng(0).normal(size=40)
-    found = prequential(toy, y, eta=gb.SafeBayes([1, 1e6], start=1, shuffles=0))
+    # With noise ten times the model's, the prior mean predicts better than the posterior's.
+    found = prequential(toy, np.tile([10, -10], 20), eta=gb.SafeBayes([1, 0.01], shuffles=0))
     assert "bottom of its grid" in repr(found)
