@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from genbayes._model import quadratic
+from genbayes._model.blocks import total_in_blocks
 from genbayes._model.program import Program
 from genbayes._model.quadratic import Quadratic
 
@@ -20,6 +21,8 @@ def total_loss(program: Program, data: list[Any], bound: Any, z: jax.Array) -> j
     """The loss of all rows, under weights that `Target.bind` has prepared."""
     if isinstance(bound, Quadratic):
         return quadratic.evaluate(program, data, bound, z)[0]
+    if total := total_in_blocks(program, len(bound), _weighted_sum):
+        return total(data, bound, z)
     return _weighted_sum(bound, program.call(data, "terms", z))
 
 

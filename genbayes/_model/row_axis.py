@@ -31,7 +31,7 @@ def _has_rows(eqn: JaxprEqn, rows: int) -> bool:
 
 def _is_closed_and_row_wise(closed: Any, rows: int, with_rules: bool) -> bool:
     return (
-        closed is not None and not closed.consts and is_row_wise(opened(closed), rows, with_rules)
+        closed is not None and not closed.consts and _is_row_wise(opened(closed), rows, with_rules)
     )
 
 
@@ -59,11 +59,19 @@ def _keeps_rows_apart(eqn: JaxprEqn, rows: int, with_rules: bool) -> bool:
     return eqn.params.keys() <= _ELEMENTWISE_SETTINGS and name != "dynamic_update_slice"
 
 
-def is_row_wise(jaxpr: Jaxpr, rows: int, with_rules: bool = True) -> bool:
-    """Whether each row of the results and their slopes depends on that row of the inputs alone."""
+def _is_row_wise(jaxpr: Jaxpr, rows: int, with_rules: bool = True) -> bool:
     return all(
         _keeps_rows_apart(eqn, rows, with_rules) for eqn in jaxpr.eqns if _has_rows(eqn, rows)
     )
+
+
+def is_separable(jaxpr: Jaxpr, rows: int) -> bool:
+    """Whether each row of the results, and of their slopes, reads that row of the data alone.
+
+    The last input holds the parameters.
+    """
+    *_, z = inputs = shapes(jaxpr.invars)
+    return rows not in z and all(s.count(rows) < 2 for s in inputs) and _is_row_wise(jaxpr, rows)
 
 
 def evaluate(jaxpr: Jaxpr, rows: int, new_rows: int, *arguments: Any) -> list[Any]:

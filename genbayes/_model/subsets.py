@@ -37,9 +37,7 @@ class Subsets:
         """The row-wise code of the entries, and the data that it reads."""
         jaxpr = self._whole.program.select(*_ENTRIES)
         jaxpr, is_read = dce_jaxpr(jaxpr, True, [False] * len(self._whole.data) + [True])
-        *_, z = inputs = shapes(jaxpr.invars)
-        is_clear = self._num_rows not in z and all(s.count(self._num_rows) < 2 for s in inputs)
-        if not (is_clear and row_axis.is_row_wise(jaxpr, self._num_rows)):
+        if not row_axis.is_separable(jaxpr, self._num_rows):
             return None
         return jaxpr, [x for x, read in zip(self._whole.data, is_read, strict=False) if read]
 

@@ -22,7 +22,6 @@ from genbayes._sampling.whitening import stretch
 from genbayes._sampling.workers import current_link
 
 STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
-_BUFFER = 256
 _SECONDS_PER_CALL = 0.25
 # Up to this size an identity warp costs next to nothing, and lets `Sandwich` share the code.
 FREE_WARP_SIZE = 32
@@ -49,6 +48,13 @@ class Leg(NamedTuple):
     seed: int
     target_accept_prob: float | None = None
 
+    @property
+    def region(self) -> np.ndarray:
+        """The start, and two points three sds from it in every whitened coordinate."""
+        size = len(self.chain.z)
+        signs = np.stack([np.zeros(size), np.ones(size), np.sign(np.cos(np.arange(size) ** 2))])
+        return self.chain.z + stretch(self.scale, 3 * signs)
+
 
 class Path(NamedTuple):
     """What a `Leg` produced. `u` and `gradient` are in its whitened coordinates."""
@@ -67,6 +73,11 @@ class _Inputs(NamedTuple):
     posterior: tuple[Any, Warp | None, Any, Any]
     state: Any
     controls: Any
+
+
+def _steps_per_call(size: int) -> int:
+    """The most steps whose results one call holds, in a buffer of bounded size."""
+    return min(256, 1 + 2**20 // size)
 
 
 def joined(paths: list[Path]) -> Path:
@@ -115,20 +126,21 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
         )
         new = sample_kernel(start)
         tuned = update_step_size(target_accept_prob - new.accept_prob, tuning)
-        scalars = [
-            jnp.where(target_accept_prob > 0, a, b) for a, b in zip(tuned, tuning, strict=True)
-        ]
+        scalars = map(partial(jnp.where, target_accept_prob > 0), tuned, tuning)
         head = [new.z, new.z_grad]
         state = jnp.hstack([*head, new.potential_energy, target_accept_prob, *scalars])
         row = jnp.hstack([*head, *(getattr(new, name).astype(float) for name in STATISTICS)])
         rows = lax.dynamic_update_index_in_dim(rows, row, counts[0] - first, 0)
         return state, rows, counts + jnp.stack([1, new.num_steps])
 
+    def with_gradient(state: jax.Array) -> jax.Array:
+        energy, gradient = jax.value_and_grad(potential)(state[:size])
+        return jnp.hstack([state[:size], gradient, energy, state[2 * size + 1 :]])
+
     # Later calls keep the carried energy, whose rounding does not depend on where calls end.
-    energy, gradient = jax.value_and_grad(potential)(state[:size])
-    fresh = jnp.hstack([state[:size], gradient, energy, state[2 * size + 1 :]])
-    rows = jnp.zeros((_BUFFER, 2 * size + len(STATISTICS)))
-    carry = jnp.where(first == 0, fresh, state), rows, jnp.stack([first, 0])
+    state = lax.cond(first == 0, with_gradient, lambda state: state, state)
+    rows = jnp.zeros((_steps_per_call(size), 2 * size + len(STATISTICS)))
+    carry = state, rows, jnp.stack([first, 0])
     return lax.while_loop(lambda c: (c[2][0] < stop) & (c[2][1] < budget), step, carry)
 
 
@@ -159,10 +171,8 @@ class Nuts:
         size, warp = len(leg.chain.z), tempering.warp
         if warp is None and size <= FREE_WARP_SIZE:
             warp = Warp(np.zeros(size), np.eye(size))
-        # The start, and two points three sds from it in every whitened coordinate.
-        offsets = np.stack([np.zeros(size), np.ones(size), np.sign(np.cos(np.arange(size) ** 2))])
-        points = leg.chain.z + stretch(leg.scale, 3 * offsets)
-        traced, bound = self.target.compress(tempering.weights, warp(points) if warp else points)
+        region = warp(leg.region) if warp else leg.region
+        traced, bound = self.target.compress(tempering.weights, region)
         posterior = bound, warp, leg.chain.z, leg.scale
         log_step = np.log(leg.chain.step_size)
         tuning = [log_step, log_step, 0, 0, log_step]
@@ -175,9 +185,9 @@ class Nuts:
         parts: list[np.ndarray] = []
         done = 0
         while done < leg.steps or not parts:
-            controls = np.array([leg.seed, done, min(leg.steps, done + _BUFFER)])
+            controls = np.array([leg.seed, done, min(leg.steps, done + _steps_per_call(size))])
             state, rows, (reached, _) = call(_Inputs(traced.data, posterior, state, controls))
-            parts.append(rows[: reached - done])
+            parts.append(rows[: reached - done].copy())
             link.report(int(reached - done), partial(_path, leg, parts, state))
             done = reached
         return _path(leg, parts, state)

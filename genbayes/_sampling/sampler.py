@@ -50,9 +50,11 @@ class Sampler:
     @property
     def _is_dense(self) -> bool:
         """A dense scale pays if it is small, or no larger than the data that a gradient reads."""
+        if self.dense_mass is not None:
+            return self.dense_mass
         size, data = self.target.size, self.target.traced.constants
         is_dwarfed = size <= MAX_DWARFED_SIZE and size**2 <= max(map(np.size, data), default=0)
-        return size <= MAX_DENSE_SIZE or is_dwarfed if self.dense_mass is None else self.dense_mass
+        return size <= MAX_DENSE_SIZE or is_dwarfed
 
     def _as_scale(self, matrix: np.ndarray) -> np.ndarray:
         if self._is_dense:

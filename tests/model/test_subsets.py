@@ -9,10 +9,10 @@ import pytest
 from scipy import sparse
 
 import genbayes as gb
-from genbayes._model import energy, subsets
+from genbayes._model import blocks, energy, subsets
 from genbayes._rates import sequential
 from tests.assertions import assert_moments, assert_within_mcse
-from tests.models import draws_of, fit, target_of
+from tests.models import draws_of, fit, target_of, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
 
 ROWS = 67
@@ -59,7 +59,7 @@ def total_and_gradient(traced, weights, z):
         ),
     ],
 )
-def test_fewer_rows_give_the_same_losses_and_gradients(site):
+def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
     target, z = with_parameters(site), np.array([0.3, -0.2, 0.1])
     weights = np.arange(ROWS) * (np.arange(ROWS) % 6 == 5) * 1.0
     traced, fewer = target.compress(weights, z[None])
@@ -68,6 +68,13 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site):
     np.testing.assert_allclose(total_and_gradient(traced, fewer, z), whole, rtol=1e-12)
     (total,) = target.sums(sparse.csr_array(weights[None]), z[None], scaled=False)
     np.testing.assert_allclose(total[0], next(target.losses(z[None])) @ weights, rtol=1e-12)
+
+    every_row = np.arange(1.0, ROWS + 1)
+    whole = total_and_gradient(target.traced, every_row, z)
+    monkeypatch.setattr(blocks, "_ROWS", 5)
+    blocked = blocks.total_in_blocks.__wrapped__(target.traced.program, ROWS, jnp.dot)
+    found = jax.jit(jax.value_and_grad(blocked, 2))(target.traced.data, every_row, z)
+    np.testing.assert_allclose(np.hstack(found), whole, rtol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +100,13 @@ def test_rows_that_meet_or_know_their_place_are_left_whole(predict):
     traced, weights = target.compress(np.eye(ROWS)[0], np.zeros((1, target.size)))
     assert traced is target.traced
     assert len(weights) == ROWS
+
+
+def test_a_fit_in_blocks_has_the_exact_posterior(monkeypatch):
+    monkeypatch.setattr(blocks, "_ROWS", 2)
+    y = np.random.default_rng(0).normal(size=101)
+    assert_moments(draws_of(fit(toy, y, eta=0.5), "theta"), *toy_posterior(y, 0.5))
+    assert blocks.total_in_blocks(target_of(toy, y).traced.program, 101, energy._weighted_sum)
 
 
 def test_repeated_rows_are_merged_into_the_exact_posterior():
