@@ -72,6 +72,7 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
     every_row = np.arange(1.0, ROWS + 1)
     whole = total_and_gradient(target.traced, every_row, z)
     monkeypatch.setattr(blocks, "_ROWS", 5)
+    monkeypatch.setattr(blocks, "_FEWEST_BLOCKS", 2)
     blocked = blocks.total_in_blocks.__wrapped__(target.traced.program, ROWS, jnp.dot)
     found = jax.jit(jax.value_and_grad(blocked, 2))(target.traced.data, every_row, z)
     np.testing.assert_allclose(np.hstack(found), whole, rtol=1e-12)

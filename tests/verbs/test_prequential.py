@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
