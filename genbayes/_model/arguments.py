@@ -89,7 +89,7 @@ class Labels(list[str]):
 def as_array(values: Any) -> np.ndarray:
     """A copy as float64, int64 or bool, with missing entries as NaN. Text stays text."""
     if np.ma.is_masked(values):
-        values = np.where(values.mask, None, values.data)
+        values = np.where(values.mask, np.array(None), values.data)
     array = np.array(values)
     if array.dtype == object:
         missing = np.asarray(pd.isna(array))

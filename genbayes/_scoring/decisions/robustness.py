@@ -120,7 +120,7 @@ def worst_case(
     tilts = [_Tilt(column) for column in table.T]
     _refuse_unsupported(tilts, acts, radii.max(), min(min_ess, len(table) / 2))
 
-    solutions = [(tilt, tilt.strength_at(c)) for c in radii.flat for tilt in tilts]
+    solutions = [(tilt, tilt.strength_at(float(c))) for c in radii.flat for tilt in tilts]
     weights = np.stack([tilt.weights(strength) for tilt, strength in solutions], axis=1)
     multiplier = np.array([strength / tilt.spread for tilt, strength in solutions])
     expected_loss = (weights * np.tile(table, radii.size)).sum(axis=0)
