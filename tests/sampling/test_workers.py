@@ -62,12 +62,14 @@ def test_ctrl_c_keeps_the_draws_of_a_pool_that_is_too_small_for_all_the_chains(c
     ],
 )
 def test_ctrl_c_stops_a_verb_and_its_tasks(prepare, ctrl_c_after):
+    # Any fit starts the thread that compiles ahead, which stays.
+    fit(toy, TOY_DATA, eta=1, num_samples=1)
     verb, before = prepare(), set(threading.enumerate())
     calls = ctrl_c_after(10)
     with pytest.raises(KeyboardInterrupt):
         verb()
     for thread in set(threading.enumerate()) - before:
-        if not thread.daemon:
+        if thread.is_alive() and not thread.daemon:
             thread.join()
     assert next(calls) < 100
 
