@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from genbayes._model.arguments import as_array
 from genbayes._model.observations import first_rows
 from genbayes._model.target import Target
+from genbayes._model.widening import as_array
 
 MAX_STEPS = 10_000_000
 
