@@ -6,7 +6,7 @@ Plain differentiation reads the data from memory twice, and writes each step bet
 from collections.abc import Callable
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,17 @@ _FEWEST_BLOCKS = 48
 Total = Callable[[list[Any], jax.Array, jax.Array], jax.Array]
 
 
+class Blocked(NamedTuple):
+    """Row weights whose total loss is to be taken in blocks."""
+
+    weights: Any
+
+
+def weighted_sum(weights: jax.Array, terms: jax.Array) -> jax.Array:
+    # A row that is left out may have an infinite loss.
+    return jnp.sum(jnp.where(weights > 0, weights * terms, 0))
+
+
 def _slice(array: jax.Array, rows: int, start: jax.Array) -> jax.Array:
     if rows not in array.shape:
         return array
@@ -33,7 +44,7 @@ def _slice(array: jax.Array, rows: int, start: jax.Array) -> jax.Array:
 
 
 @lru_cache(maxsize=16)
-def total_in_blocks(program: Program, rows: int, weighted_sum: Callable[..., Any]) -> Total | None:
+def total_in_blocks(program: Program, rows: int) -> Total | None:
     """`total(data, weights, z)`, unless the rows are few or not separate, or this is no CPU."""
     if rows < _FEWEST_BLOCKS * _ROWS or jax.default_backend() != "cpu":
         return None
@@ -45,7 +56,7 @@ def total_in_blocks(program: Program, rows: int, weighted_sum: Callable[..., Any
         start = jnp.minimum(index * _ROWS, rows - _ROWS)
         weights, *data = (_slice(x, rows, start) for x in [weights, *data])
         is_new = start + jnp.arange(_ROWS) >= index * _ROWS
-        return weighted_sum(weights * is_new, *row_axis.evaluate(jaxpr, rows, _ROWS, *data, z))
+        return weighted_sum(weights * is_new, *row_axis.Resized(rows, _ROWS).run(jaxpr, *data, z))
 
     def summed(function: Callable[..., Any], data: list[Any], weights: jax.Array, z: Any) -> Any:
         parts = lax.map(lambda i: function(data, weights, i, z), jnp.arange(-(-rows // _ROWS)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from genbayes._model import latents
 from genbayes._model.latents import Layout
-from genbayes._model.messages import Site
+from genbayes._model.messages import Site, arrays_in
 from genbayes._model.sites import Call, Observed, field_of, is_data
 from genbayes._model.target import Axes, DataSite, Target
 from genbayes._model.tracing import run_abstractly, trace
@@ -24,8 +24,7 @@ def _survey(call: Call) -> tuple[Layout, dict[str, np.ndarray]]:
     fields = {}
 
     def run() -> None:
-        sites, notes = call.run(partial(latents.discover, layout))
-        layout.update(latents.with_full_names(layout, notes))
+        sites, _ = call.run(partial(latents.discover, layout))
         for name, site in sites.items():
             if is_data(site) and field_of(site) and isinstance(site["fn"].observed, np.ndarray):
                 fields[name] = site["fn"].observed
@@ -49,6 +48,20 @@ def prior_terms(sites: dict[str, Site], jacobians: dict[str, Any]) -> dict[str, 
             density = density if site["scale"] is None else site["scale"] * density
         terms[name] = jnp.sum(density) + jnp.sum(jacobians.get(name, 0.0))
     return terms
+
+
+def _share_plates(data: list[Observed]) -> None:
+    """Give a site that is in no plate the rows of any plate that has its length."""
+    plates = list(dict.fromkeys(s.rows_key for s in data if isinstance(s.rows_key, tuple)))
+    for site in data:
+        alike = [plate for plate in plates if plate[1] == site.rows_key]
+        if len(alike) > 1:
+            raise ValueError(
+                f"Site '{site.name}' has {site.rows_key} rows and is in no plate, so they could be "
+                f"the rows of any of the plates {[name for name, _ in alike]}. Put it in the plate "
+                "whose rows it shares, or in one of its own."
+            )
+        site.rows_key = alike[0] if alike else site.rows_key
 
 
 def _assign_rows(data: list[Observed]) -> list[DataSite]:
@@ -103,22 +116,24 @@ def _axes(site: Site, value: Any, event_dim: int) -> Axes:
 def build_target(call: Call) -> Target:
     """Trace the model. This computes nothing, and compiles nothing."""
     layout, fields = _survey(call)
-    latent_names = [latent.name for latent in layout.values()]
     data_sites: list[DataSite] = []
     axes = {}
 
     def evaluate(fields: dict[str, jax.Array], z: jax.Array) -> dict[str, Any]:
         sites, jacobians = call.run(partial(latents.constrain, layout, z))
         data = [Observed(site, fields.get(name)) for name, site in sites.items() if is_data(site)]
+        _share_plates(data)
         data_sites[:] = _assign_rows(data)
         terms = [site.by_row(site.terms) for site in data]
-        recorded = [n for n in sites if n in latent_names or sites[n]["type"] == "deterministic"]
-        for name in recorded:
-            event = sites[name]["fn"].event_dim if name in latent_names else 0
-            axes[name] = _axes(sites[name], sites[name]["value"], event)
-        for site in data:
-            event = max(jnp.ndim(site.value) - len(site.shape), 0)
-            axes[site.name] = _axes(site.site, site.value, event)
+        recorded = {}
+        for name, site in sites.items():
+            if name in layout or site["type"] == "deterministic":
+                for part, value in arrays_in(name, site["value"]).items():
+                    event = site["fn"].event_dim if name in layout else 0
+                    recorded[part], axes[part] = value, _axes(site, value, event)
+        for observed in data:
+            event = max(jnp.ndim(observed.value) - len(observed.shape), 0)
+            axes[observed.name] = _axes(observed.site, observed.value, event)
         return {
             "log_prior": sum(prior_terms(sites, jacobians).values()),
             "log_jacobian": sum(jnp.sum(value) for value in jacobians.values()),
@@ -126,8 +141,8 @@ def build_target(call: Call) -> Target:
             "site_totals": jnp.stack([jnp.sum(rows) for rows in terms]),
             "losses": _join(data, [site.by_row(site.losses) for site in data]),
             # JAX sorts the keys of a dict, whereas users expect the order of the model.
-            "parameters": [{name: sites[name]["value"]} for name in latent_names],
-            "values": [{name: jnp.asarray(sites[name]["value"])} for name in recorded],
+            "parameters": [{name: sites[name]["value"]} for name in layout],
+            "values": [{name: value} for name, value in recorded.items()],
             "active": _join(data, [site.by_row(1.0 * site.mask) for site in data]),
             "observed": [(site.value, site.weight, site.mask) for site in data],
             "coupling": jnp.stack([site.coupling() for site in data]),

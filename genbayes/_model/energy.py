@@ -1,29 +1,29 @@
 """The compiled functions of a target: its energy under row weights, and its derivatives."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from genbayes._model import quadratic
-from genbayes._model.blocks import total_in_blocks
+from genbayes._model.blocks import Blocked, total_in_blocks, weighted_sum
+from genbayes._model.jaxprs import type_of, uses
 from genbayes._model.program import Program
 from genbayes._model.quadratic import Quadratic
-
-
-def _weighted_sum(weights: jax.Array, terms: jax.Array) -> jax.Array:
-    # A row that is left out may have an infinite loss.
-    return jnp.sum(jnp.where(weights > 0, weights * terms, 0))
 
 
 def total_loss(program: Program, data: list[Any], bound: Any, z: jax.Array) -> jax.Array:
     """The loss of all rows, under weights that `Target.bind` has prepared."""
     if isinstance(bound, Quadratic):
         return quadratic.evaluate(program, data, bound, z)[0]
-    if total := total_in_blocks(program, len(bound), _weighted_sum):
-        return total(data, bound, z)
-    return _weighted_sum(bound, program.call(data, "terms", z))
+    if isinstance(bound, Blocked) and (total := total_in_blocks(program, len(bound.weights))):
+        return total(data, bound.weights, z)
+    return weighted_sum(bound, program.call(data, "terms", z))
+
+
+def total_with_gradient(program: Program, data: list[Any], bound: Any, z: jax.Array) -> Any:
+    return jax.value_and_grad(partial(total_loss, program, data, bound))(z)
 
 
 def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.Array) -> jax.Array:
@@ -38,7 +38,7 @@ def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.
             loss, extras = quadratic.evaluate(program, data, bound, z)
         else:
             terms, extras = program.call_many(data, ["terms", "site_totals"], z)
-            loss = _weighted_sum(bound, terms) + _weighted_sum(sites, extras)
+            loss = weighted_sum(bound, terms) + weighted_sum(sites, extras)
         return loss - prior[0] * program.call(data, "log_prior", z), extras
 
     (value, extras), gradient = jax.value_and_grad(energy, has_aux=True)(z)
@@ -50,13 +50,36 @@ def slopes(
 ) -> jax.Array:
     """The derivative of every row at one point, along each of a batch of directions."""
     points, directions = inputs
-    along = partial(jax.jvp, partial(program.call, data, name), (points[0],))
-    return jax.vmap(lambda direction: along((direction,))[1])(directions)
+    terms = partial(program.call, data, name)
+    if not uses(program.select(name), "custom_vjp_call"):
+        return jax.vmap(lambda direction: jax.jvp(terms, (points[0],), (direction,))[1])(directions)
+    # A `custom_vjp` has no forward mode, but its backward pass is linear and can be transposed.
+    values, pull_back = jax.vjp(terms, points[0])
+    return jax.vmap(jax.linear_transpose(pull_back, values))((directions,))[0]
+
+
+def row_gradients(
+    program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
+) -> jax.Array:
+    """The gradients of a batch of rows at one point, by a backward pass for each."""
+    points, rows = inputs
+    values, pull_back = jax.vjp(partial(program.call, data, name), points[0])
+    return jax.vmap(pull_back)(jax.nn.one_hot(rows, len(values), dtype=values.dtype))[0]
+
+
+@lru_cache(maxsize=16)
+def has_slopes(program: Program) -> bool:
+    """Whether `slopes` can run. An ODE solver's backward pass, for one, cannot be transposed."""
+    if not uses(jaxpr := program.select("terms"), "custom_vjp_call"):
+        return True
+    *data, z = (type_of(v) for v in jaxpr.invars)
+    batch = jax.ShapeDtypeStruct((1, *z.shape), z.dtype)
+    try:
+        jax.eval_shape(partial(slopes, program, "terms"), data, (batch, batch))
+    except Exception:
+        return False
+    return True
 
 
 def gradients(program: Program, name: str, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:
     return jax.vmap(jax.grad(partial(program.call, data, name)))(*inputs)
-
-
-def output(program: Program, name: str, data: list[Any], z: jax.Array) -> Any:
-    return program.call(data, name, z)

@@ -251,7 +251,7 @@ class _Simulator(Distribution):
 
     def __init__(self, q: Unnormalized) -> None:
         self.q = q
-        shape = jax.eval_shape(q.sample, jax.random.key(0)).shape
+        shape = jax.eval_shape(q.sample, jax.random.key(0, impl="threefry2x32")).shape
         super().__init__(q.batch_shape, shape[len(q.batch_shape) :])
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:

@@ -11,6 +11,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
+def type_of(atom: Any) -> Any:
+    """The shape and dtype of a variable or a literal."""
+    return atom.aval
+
+
 def size_of(atom: Any) -> int:
     return atom.aval.size
 
@@ -32,6 +37,11 @@ def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             yield from within(inner)
 
 
+def uses(jaxpr: Jaxpr, *primitives: str) -> bool:
+    """Whether any step of the code, however deep, is one of these primitives."""
+    return any(step.primitive.name in primitives for eqn in jaxpr.eqns for step in within(eqn))
+
+
 def alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> tuple[Callable[..., list[Any]], list[Var]]:
     """One equation of `jaxpr` as a function, and the variables that are its arguments."""
     variables = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, Var)))
@@ -42,20 +52,22 @@ def alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> tuple[Callable[..., list[Any]], list[V
 def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The rule of a function with a custom derivative, unless it refuses to be differentiated.
 
-    For `custom_jvp`, it maps the operands and their tangents to the results and theirs.
+    For `custom_jvp`, it maps the operands and their tangents to the results and theirs. For
+    `custom_vjp`, it maps the operands and the results' cotangents to the operands' cotangents.
     """
     body = opened(eqn.params["call_jaxpr"])
     function, operands = alone(body, eqn.replace(invars=[*body.invars]))
     primals: list[Any] = [v.aval for v in operands]
 
-    def backward(*values: Any) -> Any:
+    def backward(values: Any, cotangents: Any) -> Any:
         captured = eqn.params["num_consts"]
-        results, pull_back = jax.vjp(partial(function, *values[:captured]), *values[captured:])
-        return pull_back(results)
+        return jax.vjp(partial(function, *values[:captured]), *values[captured:])[1](cotangents)
 
     try:
         if eqn.primitive.name == "custom_vjp_call":
-            return jax.make_jaxpr(backward)(*primals)
+            return jax.make_jaxpr(backward)(
+                primals, [v.aval.to_tangent_aval() for v in eqn.outvars]
+            )
         tangents = [aval.to_tangent_aval() for aval in primals]
         return jax.make_jaxpr(partial(jax.jvp, function))(primals, tangents)
     except Exception:

@@ -1,31 +1,19 @@
 """A model's latent sites, laid end to end in one unconstrained vector."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro
 from numpyro.distributions import ImproperUniform, biject_to
 from numpyro.distributions.transforms import Transform
-from numpyro.primitives import Messenger
 
-from genbayes._model.messages import Site, mask_of, scan_step, unwrap
+from genbayes._model.messages import Site, leave_note, mask_of, unwrap
 from genbayes._model.tempering import refuse_discrete
-
-# Only sites get out of a `scan`, so each latent leaves a note in one just before its own.
-_NOTE = "\0note"
-
-
-class Visit(NamedTuple):
-    """Where a latent site is met. In a `scan`, its name still lacks any outer `scope`."""
-
-    key: tuple[int, str]
-    steps: tuple[int, ...] = ()
-    step: Any = ()
+from genbayes._model.visits import Visit
 
 
 @dataclass(frozen=True)
@@ -40,39 +28,7 @@ class Latent:
         return slice(self.start, self.start + prod(self.shape))
 
 
-Layout = dict[tuple[int, str], Latent]
-
-
-class Assign(Messenger):
-    """Gives each latent site the value `choose(visit, site)`, inside control flow too."""
-
-    def __init__(self, choose: Callable[[Visit, Site], Any]) -> None:
-        self.choose = choose
-        self.blocks = 0
-        super().__init__()
-
-    def process_message(self, msg: Site) -> None:
-        if msg["type"] == "control_flow":
-            self.blocks += 1
-            inner = partial(self._visit, self.blocks, msg["args"])
-            msg["kwargs"]["substitute_stack"].append(("substitute", inner))
-        elif msg["type"] == "sample" and msg["value"] is None:
-            msg["value"] = self._visit(0, (), msg)
-
-    def _visit(self, block: int, arguments: tuple[Any, ...], site: Site) -> Any:
-        if site["type"] != "sample" or site["is_observed"] or site["value"] is not None:
-            return None
-        visit = Visit((block, site["name"]))
-        if (step := scan_step(site)) is not None:
-            if len(arguments) != 5:
-                raise ValueError(
-                    f"Site '{site['name']}' is a latent variable in a scan inside a cond. Move the "
-                    "scan out, and choose between its results with jnp.where."
-                )
-            _, _, xs, length, reverse = arguments
-            length = length or len(jax.tree.leaves(xs)[0])
-            visit = Visit(visit.key, (length,), length - 1 - step if reverse else step)
-        return self.choose(visit, site)
+Layout = dict[str, Latent]
 
 
 def _bijection(site: Site) -> Transform:
@@ -88,40 +44,24 @@ def _bijection(site: Site) -> Transform:
         ) from None
 
 
-def _leave_note(visit: Visit, value: Any) -> None:
-    numpyro.deterministic(f"{visit.key}{_NOTE}", value)
-
-
-def take_notes(sites: dict[str, Site]) -> dict[str, Any]:
-    """Remove the notes from a trace, and return them under their latents' full names."""
-    names = list(sites)
-    return {names[i + 1]: sites.pop(name)["value"] for i, name in enumerate(names) if _NOTE in name}
-
-
 def discover(layout: Layout, visit: Visit, site: Site) -> Any:
     """Add the site to the layout, and give it any value that it can take."""
+    if len(visit.steps) > 1:
+        raise ValueError(
+            f"Site '{visit.name}' is a latent variable inside nested scans, which NumPyro cannot "
+            "index. Flatten them into one scan, or use a plate for the inner one."
+        )
     transform = _bijection(site)
     shape = transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"]))
     start = max((latent.span.stop for latent in layout.values()), default=0)
     is_improper = isinstance(unwrap(site["fn"]), ImproperUniform) or mask_of(site["fn"]) is False
-    layout.setdefault(visit.key, Latent(site["name"], start, (*visit.steps, *shape), is_improper))
-    _leave_note(visit, 0.0)
+    layout.setdefault(visit.name, Latent(visit.name, start, (*visit.steps, *shape), is_improper))
     return transform(jnp.zeros(shape))
-
-
-def with_full_names(layout: Layout, notes: dict[str, Any]) -> Layout:
-    for name in (name for name, note in notes.items() if jnp.ndim(note) > 1):
-        raise ValueError(
-            f"Site '{name}' is a latent variable inside nested scans, which NumPyro cannot index. "
-            "Flatten them into one scan, or use a plate for the inner one."
-        )
-    named = zip(layout.items(), notes, strict=True)
-    return {key: replace(latent, name=name) for (key, latent), name in named}
 
 
 def constrain(layout: Layout, z: jax.Array, visit: Visit, site: Site) -> Any:
     """The site's value at `z`. Its note is the log Jacobian, which no mask or scale touches."""
-    latent, transform = layout[visit.key], _bijection(site)
+    latent, transform = layout[visit.name], _bijection(site)
     free = z[latent.span].reshape(latent.shape)[visit.step]
     value = transform(free)
     log_jacobian = jnp.sum(transform.log_abs_det_jacobian(free, value))
@@ -131,7 +71,7 @@ def constrain(layout: Layout, z: jax.Array, visit: Visit, site: Site) -> Any:
         # all. Nothing reads those, so a standard normal keeps them from drifting for ever.
         squares = jnp.reshape(free**2, (*site["fn"].batch_shape, -1)).sum(-1)
         log_jacobian -= 0.5 * jnp.sum(jnp.where(missing, 0, squares))
-    _leave_note(visit, log_jacobian)
+    leave_note(site, log_jacobian)
     return value
 
 
@@ -139,5 +79,5 @@ def unconstrain(choose: Callable[[Visit, Site], Any], visit: Visit, site: Site) 
     """The value that `choose` gives. Its note is the same value, unconstrained."""
     shape = site["fn"].shape(site["kwargs"]["sample_shape"])
     value = jnp.broadcast_to(jnp.asarray(choose(visit, site), float), shape)
-    _leave_note(visit, _bijection(site).inv(value))
+    leave_note(site, _bijection(site).inv(value))
     return value

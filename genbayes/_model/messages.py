@@ -1,10 +1,14 @@
 """Reading NumPyro's site messages, including the little that it has no public accessor for."""
 
+from collections.abc import Container, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution
 
 Site = dict[str, Any]
+
+_NOTE = "genbayes"
 
 
 def unwrap(fn: Distribution) -> Distribution:
@@ -28,11 +32,34 @@ def is_in_scan(site: Site) -> bool:
     return "_scan_current_index" in site["infer"]
 
 
-def scan_step(site: Site) -> Any:
-    """The step at which a `scan` is visiting the site. It is None outside one, and afterwards."""
-    return site["infer"].get("_scan_current_index")
+def leave_note(site: Site, value: Any) -> None:
+    """Attach an array to a latent site, in a field that gets out of a `scan` or a `cond`."""
+    site["intermediates"] = {_NOTE: value}
 
 
-def is_jacobian(name: str) -> bool:
-    """Whether NumPyro's samplers would give this name to a constrained parameter's Jacobian."""
-    return name.startswith("_") and name.endswith("_log_det")
+def notes_of(sites: dict[str, Site]) -> dict[str, Any]:
+    """The notes that were left, by site."""
+    fields = {name: site.get("intermediates", ()) for name, site in sites.items()}
+    return {name: field[_NOTE] for name, field in fields.items() if isinstance(field, dict)}
+
+
+def is_part_of_a_prior(name: str, earlier: Container[str]) -> bool:
+    """Whether NumPyro itself adds a factor of this name, after the sites named `earlier`.
+
+    Its samplers add one for the Jacobian of a constraint, and `CircularReparam` one for a prior.
+    """
+    is_circular = name.endswith("_factor") and name.removesuffix("factor") + "unwrapped" in earlier
+    return is_circular or (name.startswith("_") and name.endswith("_log_det"))
+
+
+def arrays_in(name: str, value: Any) -> dict[str, Any]:
+    """A site's value by name. A dict or a ragged list gives one name, `site.key`, to each array."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, list | tuple):
+        parts = [arrays_in("", entry) for entry in value]
+        shapes = {part[""].shape if "" in part else None for part in parts}
+        value = dict(enumerate(value)) if len(shapes) > 1 or None in shapes else value
+    if not isinstance(value, Mapping):
+        return {} if value is None or isinstance(value, str) else {name: jnp.asarray(value)}
+    return {k: x for key in value for k, x in arrays_in(f"{name}.{key}", value[key]).items()}

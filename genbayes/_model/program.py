@@ -99,11 +99,17 @@ class Program:
         """The `data` that `call` takes: the fixed inputs, and what follows from them alone."""
         return [*fixed, *(self.compiled(_prepare)(fixed) if self._parts[0].outvars else ())]
 
+    def _selected(self, jaxpr: Jaxpr, names: Sequence[str]) -> Jaxpr:
+        wanted = [jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(names))]
+        return dce_jaxpr(jaxpr.replace(outvars=wanted), True, instantiate=True)[0]
+
     def select(self, *names: str) -> Jaxpr:
         """The code for some entries of the function's result, from `data` and the inputs."""
-        main = self._parts[1]
-        wanted = [main.outvars[i] for i in jax.tree.leaves(self._positions(names))]
-        return dce_jaxpr(main.replace(outvars=wanted), True, instantiate=True)[0]
+        return self._selected(self._parts[1], names)
+
+    def select_whole(self, *names: str) -> Jaxpr:
+        """Like `select`, but from the fixed inputs alone, so with the work on the data left in."""
+        return self._selected(self._jaxpr, names)
 
     def call_many(self, data: list[Any], names: Sequence[str], *inputs: Any) -> list[Any]:
         """Some entries of the function's result, which share their work. For use under `jit`."""
@@ -126,6 +132,10 @@ class Program:
 
 def _prepare(program: Program, fixed: list[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(program._parts[0], (), *fixed)
+
+
+def _call(program: Program, name: str, data: list[Any], inputs: Any) -> Any:
+    return program.call(data, name, *inputs)
 
 
 def _call_batch(program: Program, name: str, data: list[Any], inputs: Any) -> Any:
@@ -151,9 +161,12 @@ class Traced:
     replaceable: Any
 
     @cached_property
+    def fixed(self) -> list[Any]:
+        return jax.device_put(jax.tree.leaves([self.constants, self.replaceable]))
+
+    @cached_property
     def data(self) -> list[Any]:
-        fixed = jax.device_put(jax.tree.leaves([self.constants, self.replaceable]))
-        return self.program.prepare(fixed)
+        return self.program.prepare(self.fixed)
 
     def batches(self, function: Callable[..., Any], name: str, *inputs: Any) -> Iterator[Any]:
         """`function(program, name, data, inputs)` over equal slices of the inputs' first axis."""
@@ -164,6 +177,10 @@ class Traced:
             batch = jax.tree.map(lambda x, rows=padded: x[rows], inputs)
             result = compiled(self.data, batch)
             yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
+
+    def once(self, name: str, *inputs: Any) -> Any:
+        """One entry of the function's result, for a single input."""
+        return jax.device_get(self.program.compiled(_call, name)(self.data, inputs))
 
     def stream(self, name: str, *inputs: Any) -> Iterator[Any]:
         """One entry of the function's result, for a batch of the inputs at a time."""

@@ -83,6 +83,8 @@ def _largest(atoms: Sequence[Any]) -> int:
 def split(program: Program) -> Split | None:
     """The row losses as a quadratic in a few features, if they are one and that would pay."""
     jaxpr = program.select("terms")
+    if jaxpr.effects:
+        return None
     *data, z = jaxpr.invars
     small, varying, head, tail = {z}, {z}, [], []
     for eqn in jaxpr.eqns:

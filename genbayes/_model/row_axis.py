@@ -4,18 +4,27 @@ An axis is taken for the rows if it has their length. Code in which that is in d
 row-wise, and neither is any operation that is not known here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from genbayes._model.jaxprs import alone, derivative, opened, shapes
+from genbayes._model.jaxprs import derivative, opened, shapes
+from genbayes._model.rewriting import Rewriter
 
-# An operation with no other settings than these acts on each entry alone.
-_ELEMENTWISE_SETTINGS = {
-    *("accuracy", "new_dtype", "out_dtype", "sharding", "unroll", "weak_type", "y")
+# These act on each entry alone.
+_ELEMENTWISE = {
+    *("abs", "add", "add_any", "clamp", "div", "integer_pow", "max", "min", "mul", "neg", "pow"),
+    *("rem", "sign", "square", "sub", "ceil", "floor", "round", "cbrt", "rsqrt", "sqrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc"),
+    *("acos", "asin", "atan", "atan2", "cos", "sin", "tan"),
+    *("acosh", "asinh", "atanh", "cosh", "sinh", "tanh"),
+    *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igamma_grad_a", "igammac", "lgamma"),
+    *("polygamma", "regularized_incomplete_beta", "zeta"),
+    *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n", "xor"),
+    *("convert_element_type", "copy", "stop_gradient"),
 }
 # These cannot mix rows without losing the row axis from their result, or repeating it.
 _STRUCTURAL = {
@@ -54,9 +63,7 @@ def _keeps_rows_apart(eqn: JaxprEqn, rows: int, with_rules: bool) -> bool:
         paired = eqn.params["dimension_numbers"].operand_batching_dims
         axes = [axis for axis, size in enumerate(inputs[0]) if size == rows]
         return all(axis in paired or eqn.params["slice_sizes"][axis] == rows for axis in axes)
-    if name in _STRUCTURAL or name == "broadcast_in_dim":
-        return True
-    return eqn.params.keys() <= _ELEMENTWISE_SETTINGS and name != "dynamic_update_slice"
+    return name in _STRUCTURAL or name in _ELEMENTWISE or name == "broadcast_in_dim"
 
 
 def _is_row_wise(jaxpr: Jaxpr, rows: int, with_rules: bool = True) -> bool:
@@ -71,45 +78,22 @@ def is_separable(jaxpr: Jaxpr, rows: int) -> bool:
     The last input holds the parameters.
     """
     *_, z = inputs = shapes(jaxpr.invars)
-    return rows not in z and all(s.count(rows) < 2 for s in inputs) and _is_row_wise(jaxpr, rows)
+    is_plain = not jaxpr.effects and rows not in z and all(s.count(rows) < 2 for s in inputs)
+    return is_plain and _is_row_wise(jaxpr, rows)
 
 
-def evaluate(jaxpr: Jaxpr, rows: int, new_rows: int, *arguments: Any) -> list[Any]:
-    """Row-wise code that was traced on `rows` rows, run on arguments that have `new_rows`."""
-    known: dict[Var, Any] = dict(zip(jaxpr.invars, arguments, strict=True))
+@dataclass(frozen=True)
+class Resized(Rewriter):
+    """Runs row-wise code that was traced on `rows` rows on arguments that have `new_rows`."""
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]
+    rows: int
+    new_rows: int
 
-    for eqn in jaxpr.eqns:
-        if not _has_rows(eqn, rows):
-            function, variables = alone(jaxpr, eqn)
-            results = function(*read(variables))
-        elif eqn.primitive.name == "jit":
-            results = evaluate(opened(eqn.params["jaxpr"]), rows, new_rows, *read(eqn.invars))
-        elif eqn.primitive.name == "custom_jvp_call":
-            results = _with_own_derivative(eqn, rows, new_rows)(*read(eqn.invars))
-        else:
-            resized = {
-                key: tuple(new_rows if size == rows else size for size in eqn.params[key])
-                for key in eqn.params.keys() & _SHAPE_SETTINGS
-            }
-            result = eqn.primitive.bind(*read(eqn.invars), **eqn.params | resized)
-            results = result if eqn.primitive.multiple_results else [result]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _with_own_derivative(eqn: JaxprEqn, rows: int, new_rows: int) -> Callable[..., list[Any]]:
-    """A function such as softplus, whose rule for its derivative has to be resized as well."""
-
-    @jax.custom_jvp
-    def function(*operands: Any) -> list[Any]:
-        return evaluate(opened(eqn.params["call_jaxpr"]), rows, new_rows, *operands)
-
-    @function.defjvp
-    def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        results = evaluate(opened(derivative(eqn)), rows, new_rows, *primals, *tangents)
-        return results[: len(eqn.outvars)], results[len(eqn.outvars) :]
-
-    return function
+    def step(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if not _has_rows(eqn, self.rows):
+            return Rewriter().step(eqn, operands)
+        resized = {
+            key: tuple(self.new_rows if size == self.rows else size for size in eqn.params[key])
+            for key in eqn.params.keys() & _SHAPE_SETTINGS
+        }
+        return self.bind(eqn, operands, **resized) if resized else super().step(eqn, operands)

@@ -1,6 +1,7 @@
 """Predictions and replicated data, for each draw of the parameters."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,18 +10,29 @@ import numpy as np
 from numpyro.distributions import Unit
 
 from genbayes._model.factors import Factor, simulator
-from genbayes._model.latents import Visit
-from genbayes._model.messages import Site, is_in_scan, unwrap
+from genbayes._model.indexing import check_ranges
+from genbayes._model.messages import Site, arrays_in, is_in_scan, unwrap
 from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
 from genbayes._model.tracing import trace
+from genbayes._model.visits import Visit
 
 Values = dict[str, np.ndarray]
+
+_FOR_NEW_GROUPS = (
+    "To predict for a new group, fit with an effect for it that no row uses, or let the model "
+    "draw its effect at a site that the fit does not visit; either way it comes from the prior."
+)
 
 
 def random_keys(rng: np.random.Generator, count: int) -> np.ndarray:
     """The data of `count` JAX keys. Splitting one would cost a compilation."""
     return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def as_key(data: jax.Array) -> jax.Array:
+    """One of `random_keys` as a key of the usual kind, whichever kind is JAX's default."""
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 def _fresh(site: Site, key: jax.Array) -> Any:
@@ -42,44 +54,53 @@ def _fresh(site: Site, key: jax.Array) -> Any:
         return None
 
 
+def fitted_value(values: dict[str, jax.Array], visit: Visit, site: Site) -> Any:
+    """The draw of a latent site, or None if the fit had no such site, which is then drawn anew."""
+    if visit.name not in values:
+        return None
+    value = values[visit.name]
+    fitted, wanted = value.shape[len(visit.steps) :], site["fn"].shape()
+    if fitted != (*site["kwargs"]["sample_shape"], *wanted):
+        raise ValueError(
+            f"Site '{visit.name}' was fitted with shape {fitted}, but these arguments give it "
+            f"shape {wanted}. Keep its size as it was in the fit. {_FOR_NEW_GROUPS}"
+        )
+    # NumPyro draws the steps of a longer `scan` that the fit did not reach.
+    return value[visit.step] if value.shape[: len(visit.steps)] == visit.steps else value
+
+
 def predictor(
-    target: Target, call: Call, example: Values
+    target: Target,
+    call: Call,
+    example: Values,
+    kept: Callable[[jax.Array], jax.Array] = lambda value: value,
 ) -> Callable[[Values, np.random.Generator], Values]:
-    """A function from draws of the latent sites to the sites that they predict under `call`."""
-    names = [latent.name for latent in target.latents]
+    """A function from draws of the latent sites to what is `kept` of their predictions."""
+    names = list(target.layout)
     sizes: dict[str, int] = {}
 
     def predict(_: None, values: dict[str, jax.Array], key: jax.Array) -> dict[str, Any]:
-        def choose(visit: Visit, site: Site) -> Any:
-            if visit.key not in target.layout:
-                return None
-            value = values[target.layout[visit.key].name]
-            fitted, wanted = value.shape[len(visit.steps) :], site["fn"].shape()
-            if fitted != (*site["kwargs"]["sample_shape"], *wanted):
-                raise ValueError(
-                    f"Site '{site['name']}' was fitted with shape {fitted}, but these arguments "
-                    f"give it shape {wanted}. Keep its size as it was in the fit, or give the "
-                    "latents of new groups a site of their own."
-                )
-            # NumPyro draws the steps of a longer `scan` that the fit did not reach.
-            return value[visit.step] if value.shape[: len(visit.steps)] == visit.steps else value
-
-        model_key, key = jax.random.split(jax.random.wrap_key_data(key))
-        predictions = []
-        for index, (name, site) in enumerate(call.run(choose, model_key)[0].items()):
-            value = site["value"] if site["type"] in ("sample", "deterministic") else None
+        model_key, key = jax.random.split(as_key(key))
+        sites, predictions = call.run(partial(fitted_value, values), model_key)[0], []
+        for index, (site_name, site) in enumerate(sites.items()):
+            found = site["value"] if site["type"] in ("sample", "deterministic") else None
             if site.get("is_observed") and site["type"] == "sample":
-                value = _fresh(site, jax.random.fold_in(key, index))
-            if value is not None and (name not in names or value.shape != values[name].shape):
-                predictions.append({name: jnp.asarray(value)})
-                sizes[name] = jnp.size(value)
+                found = _fresh(site, jax.random.fold_in(key, index))
+            for name, value in arrays_in(site_name, found).items():
+                if name not in names or value.shape != values[name].shape:
+                    predictions.append({name: kept(value)})
+                    sizes[name] = predictions[-1][name].size
         return {"sites": predictions}
 
-    traced = trace(predict, None, {n: example[n][0] for n in names}, np.zeros(2, np.uint32))
+    inputs = {name: example[name][0] for name in names}, np.zeros(2, np.uint32)
+    traced = trace(predict, None, *inputs)
 
     def run(values: Values, rng: np.random.Generator) -> Values:
         keys = random_keys(rng, len(values[names[0]]))
         check_stored(len(keys), sizes, "Predict fewer rows at a time.")
+        if call is not target.call:
+            cure = f"Use the fit's numbers for the groups. {_FOR_NEW_GROUPS}"
+            check_ranges(traced, *inputs, names=("sites",), cure=cure)
         found = traced.map("sites", {name: values[name] for name in names}, keys)
         return {name: value for entry in found for name, value in entry.items()}
 

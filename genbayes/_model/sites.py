@@ -8,16 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import Distribution, Independent, Unit, constraints
+from numpyro.distributions import (
+    Distribution,
+    Independent,
+    IntervalCensoredDistribution,
+    Unit,
+    constraints,
+)
 from numpyro.primitives import Messenger
 
 from genbayes._model import observations
 from genbayes._model.arguments import check_indexes, copy_argument
 from genbayes._model.factors import Factor
-from genbayes._model.latents import Assign, Visit, take_notes
-from genbayes._model.messages import Site, is_in_scan, mask_of, unwrap
+from genbayes._model.messages import Site, is_in_scan, mask_of, notes_of, unwrap
 from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
 from genbayes._model.tempering import DataSites
+from genbayes._model.visits import Assign, Visit
 from genbayes._scoring.arrays import namespace
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
@@ -27,18 +33,31 @@ def _support_of(fn: Distribution) -> constraints.Constraint:
     return unwrap(fn).support or constraints.independent(constraints.real, fn.event_dim)
 
 
+def _finite_bounds(fn: IntervalCensoredDistribution, bounds: Any) -> jax.Array:
+    """Intervals whose open ends, which may be infinite and are never read, copy the other end."""
+    left, right = fn.left_censored, fn.right_censored
+    is_open = jnp.stack(jnp.broadcast_arrays(left & ~right, right & ~left), -1)
+    return jnp.where(is_open, bounds[..., ::-1], bounds)
+
+
 def _is_whole(values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all() and (np.floor(values) == values).all())
 
 
 class _Screen(Messenger):
-    """Refuses subsampling, and gives observed values the type that their site expects."""
+    """Refuses what only SVI can fit, and gives observed values the type that their site expects."""
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
             raise ValueError(
                 f"Plate '{msg['name']}' is subsampled, so NUTS would see one random batch and "
                 "not the data. Remove subsample_size, or run gb.tempered(model, eta) under SVI."
+            )
+        if msg["type"] == "param" and (msg["value"] is None or "_control_flow_done" in msg):
+            raise ValueError(
+                f"Site '{msg['name']}' is a numpyro.param, which has no prior and would stay at "
+                "its start. Give it a prior with numpyro.sample, or fix it with "
+                f"numpyro.handlers.substitute(model, {{'{msg['name']}': value}})."
             )
         if msg["type"] != "sample" or not msg["is_observed"] or msg["value"] is None:
             return
@@ -71,6 +90,13 @@ class Call:
         names = DataSites(data_sites).names
         return cls(model, tuple(map(copy_argument, args)), copy_argument(dict(kwargs or {})), names)
 
+    @property
+    def lengths(self) -> set[int]:
+        """The numbers of rows that the arguments have."""
+        leaves = jax.tree.leaves([self.args, list(self.kwargs.values())], lambda x: type(x) is dict)
+        parts = [x for leaf in leaves for x in (leaf.values() if type(leaf) is dict else [leaf])]
+        return {x.shape[0] for x in parts if getattr(x, "shape", ())}
+
     def run(
         self, choose: Callable[[Visit, Site], Any], key: Any = None
     ) -> tuple[dict[str, Site], dict[str, Any]]:
@@ -87,7 +113,7 @@ class Call:
         ):
             self.model(*args, **copy_argument(self.kwargs))
         roles.check_names(must_be_observed=key is None)
-        return sites, take_notes(sites)
+        return sites, notes_of(sites)
 
 
 def is_data(site: Site) -> bool:
@@ -146,6 +172,9 @@ class Observed:
             kept = jnp.reshape(kept, jnp.shape(kept) + (1,) * inner.base_dist.event_dim)
             value = jnp.where(kept, value, support.feasible_like(value))
             self.valid = observations.inside(value, support)
+        elif isinstance(inner, IntervalCensoredDistribution):
+            value = _finite_bounds(inner, value)
+            self.valid = observations.inside(value, support).all(-1)
         else:
             self.valid = observations.inside(self.value, support)
         observations.check_observations(self.name, self.value, self.valid, self.kept, support)

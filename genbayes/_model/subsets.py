@@ -5,14 +5,16 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._model import row_axis
+from genbayes._model import energy, row_axis
 from genbayes._model.jaxprs import shapes
 from genbayes._model.program import Traced
+from genbayes._model.proofs import Trial, applies, uneven
 from genbayes._model.tracing import trace
 
 _ENTRIES = ("log_prior", "terms", "losses")
@@ -27,8 +29,9 @@ class Subsets:
     A model that is small, or whose rows are not plainly separate in its code, has only itself.
     """
 
-    def __init__(self, whole: Traced, num_rows: int) -> None:
-        self._whole, self._num_rows = whole, num_rows
+    def __init__(self, whole: Traced, trial: Trial) -> None:
+        self._whole, self._num_rows, self._trial = whole, trial.num_rows, trial
+        self._is_proven: dict[int, bool] = {}
         self._by_size: dict[int, Traced] = {}
         self._lock = threading.Lock()
 
@@ -37,21 +40,34 @@ class Subsets:
         """The row-wise code of the entries, and the data that it reads."""
         jaxpr = self._whole.program.select(*_ENTRIES)
         jaxpr, is_read = dce_jaxpr(jaxpr, True, [False] * len(self._whole.data) + [True])
-        if not row_axis.is_separable(jaxpr, self._num_rows):
+        if not applies(partial(row_axis.is_separable, jaxpr, self._num_rows)):
             return None
         return jaxpr, [x for x, read in zip(self._whole.data, is_read, strict=False) if read]
 
     def _size_for(self, count: int) -> int:
+        """The smallest size that holds `count` rows, if that version gives the plain sum."""
         size = self._num_rows
-        while size // _SHRINKAGE >= max(count, _FEWEST_ROWS) and self._code:
+        while size // _SHRINKAGE >= max(count, _FEWEST_ROWS):
             size //= _SHRINKAGE
-        return size
+        if size < self._num_rows and size not in self._is_proven:
+            self._is_proven[size] = self._trial.passes(partial(self._attempt, size))
+        return size if self._is_proven.get(size) else self._num_rows
+
+    def _attempt(self, size: int) -> tuple[np.ndarray, Any] | None:
+        """The total of up to `size` distinct rows from all over the data, with their repeats."""
+        if not self._code:
+            return None
+        labels, rows = self._repeats or (np.arange(self._num_rows),) * 2
+        chosen = np.unique(np.linspace(0, len(rows) - 1, size).astype(int))
+        weights = uneven(self._num_rows) * np.isin(labels, chosen)
+        traced, fewer = self._weighted(rows[chosen], np.bincount(labels, weights)[chosen], size)
+        total = traced.program.compiled(energy.total_with_gradient)
+        return weights, jax.device_get(total(traced.data, fewer, self._trial.point))
 
     @cached_property
     def _repeats(self) -> tuple[np.ndarray, np.ndarray] | None:
         """A number for each row, equal where rows are, and one row of each; if few are distinct."""
-        if self._size_for(0) == self._num_rows or not self._code:
-            return None
+        assert self._code
         labels = np.zeros(self._num_rows, int)
         for array in (np.asarray(x) for x in self._code[1] if self._num_rows in x.shape):
             by_row = np.moveaxis(array, array.shape.index(self._num_rows), -1)
@@ -85,18 +101,23 @@ class Subsets:
             return self._whole, rows
         return self._on(np.resize(rows, size)), np.arange(len(rows))
 
+    def _weighted(
+        self, rows: np.ndarray, weights: np.ndarray, size: int
+    ) -> tuple[Traced, np.ndarray]:
+        return self._on(np.resize(rows, size)), np.pad(weights, (0, size - len(rows)))
+
     def merged(self, weights: np.ndarray) -> tuple[Traced, np.ndarray]:
         """The smallest version that has the same weighted total, and the weights to give it."""
         rows, totals = np.arange(self._num_rows), weights
-        if self._repeats:
+        if self._num_rows // _SHRINKAGE >= _FEWEST_ROWS and self._code and self._repeats:
             labels, rows = self._repeats
             totals = np.bincount(labels, weights)
         used = np.flatnonzero(totals)
         size = self._size_for(len(used))
         if size == self._num_rows:
             return self._whole, weights
-        return self._on(np.resize(rows[used], size)), np.pad(totals[used], (0, size - len(used)))
+        return self._weighted(rows[used], totals[used], size)
 
 
 def _entries(jaxpr: Jaxpr, rows: int, size: int, data: list[Any], z: Any) -> dict[str, Any]:
-    return dict(zip(_ENTRIES, row_axis.evaluate(jaxpr, rows, size, *data, z), strict=True))
+    return dict(zip(_ENTRIES, row_axis.Resized(rows, size).run(jaxpr, *data, z), strict=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,10 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._model import energy, quadratic
+from genbayes._model.blocks import Blocked, total_in_blocks
 from genbayes._model.latents import Latent, Layout
 from genbayes._model.program import Traced
+from genbayes._model.proofs import Trial, uneven
 from genbayes._model.sites import Call
 from genbayes._model.subsets import Subsets
 from genbayes._scoring.unnormalized import Field
@@ -130,14 +132,45 @@ class Target:
         return [site.name for site in self.latents if coordinates[site.span].any()]
 
     @cached_property
+    def _trial(self) -> Trial:
+        def plain(weights: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
+            return self.probe(jax.device_put(weights), z, 0.0)
+
+        return Trial(plain, self.size, self.num_rows)
+
+    @cached_property
     def _subsets(self) -> Subsets:
-        return Subsets(self.traced, self.num_rows)
+        return Subsets(self.traced, self._trial)
+
+    @cached_property
+    def _is_quadratic(self) -> bool:
+        def attempt() -> tuple[np.ndarray, Any] | None:
+            if quadratic.split(self.traced.program) is None:
+                return None
+            weights, z = np.ones(self.num_rows), self._trial.point
+            return weights, self.probe(self._expanded(weights, -z / 2), z, 0.0)
+
+        return self._trial.passes(attempt)
+
+    @cached_property
+    def _sums_in_blocks(self) -> bool:
+        def attempt() -> tuple[np.ndarray, Any] | None:
+            if total_in_blocks(self.traced.program, self.num_rows) is None:
+                return None
+            weights = uneven(self.num_rows)
+            total = partial(
+                self.traced.program.compiled(energy.total_with_gradient), self.traced.data
+            )
+            return weights, jax.device_get(total(Blocked(weights), self._trial.point))
+
+        return self._trial.passes(attempt)
 
     def bind(self, weights: np.ndarray, z: np.ndarray) -> Any:
         """Row weights as compiled code takes them: if possible, a quadratic form round `z`."""
+        return self._expanded(weights, z) if self._is_quadratic else jax.device_put(weights)
+
+    def _expanded(self, weights: np.ndarray, z: np.ndarray) -> quadratic.Quadratic:
         program = self.traced.program
-        if quadratic.split(program) is None:
-            return jax.device_put(weights)
         known, curvature = self._last_bound.get("curvature", (None, None))
         is_new = known is None or not np.array_equal(known, weights)
         form = program.compiled(quadratic.expand)(self.traced.data, weights, z, is_new)
@@ -152,12 +185,13 @@ class Target:
         Summing products of the data squares their condition number, so a quadratic form has to
         prove accurate there.
         """
-        if quadratic.split(self.traced.program) is not None:
+        if self._is_quadratic:
             form = self.bind(weights, region[0])
             if all(self.probe(form, z, 0.0)[2][0] < _MAX_REACH for z in region[1:]):
                 return self.traced, form
         traced, weights = self._subsets.merged(weights)
-        return traced, jax.device_put(weights)
+        bound = jax.device_put(weights)
+        return traced, Blocked(bound) if traced is self.traced and self._sums_in_blocks else bound
 
     def probe(
         self, bound: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
@@ -215,6 +249,9 @@ class Target:
 
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""
+        if not energy.has_slopes(self.traced.program):
+            inputs = np.broadcast_to(z, (self.num_rows, len(z))), np.arange(self.num_rows)
+            return np.concatenate(list(self.traced.batches(energy.row_gradients, "terms", *inputs)))
         points = np.broadcast_to(z, (len(z), len(z)))
         slopes = self.traced.batches(energy.slopes, "terms", points, np.eye(len(z)))
         return np.concatenate(list(slopes)).T
@@ -236,9 +273,7 @@ class Target:
 
     def once(self, name: str, z: np.ndarray) -> Any:
         """An output that is much the same at any `z`: "active", "observed" or "coupling"."""
-        return jax.device_get(
-            self.traced.program.compiled(energy.output, name)(self.traced.data, z)
-        )
+        return self.traced.once(name, z)
 
     def with_fields(self, fields: dict[str, np.ndarray]) -> "Target":
         """The same target, with these fields or networks observed instead."""

@@ -10,7 +10,7 @@ from numpyro.primitives import Messenger
 
 from genbayes._model import observations
 from genbayes._model.factors import Factor
-from genbayes._model.messages import Site, is_jacobian, unwrap
+from genbayes._model.messages import Site, is_part_of_a_prior, unwrap
 from genbayes._scoring.arrays import require_constant
 
 
@@ -53,7 +53,7 @@ class DataSites(Messenger):
             message = f"The value observed at site '{name}' depends on a parameter, {cure}"
             site["value"] = require_constant(site["value"], message)
             return "data"
-        if is_jacobian(name):
+        if is_part_of_a_prior(name, self.seen):
             return "prior"
         raise ValueError(f"Site '{name}' is a bare numpyro.factor, {cure}")
 

@@ -1,6 +1,7 @@
 """Running a model under JAX's tracer, so that nothing is computed and nothing is compiled."""
 
 import gc
+import itertools
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -10,11 +11,17 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from genbayes._model.jaxprs import opened
+from genbayes._model.jaxprs import opened, type_of, uses
+from genbayes._model.precision import WideCallbacks, Widened, narrowed
 from genbayes._model.program import Program, Traced, first_equal
+from genbayes._model.rewriting import Rewriter
 
 # NumPyro's handler stack is shared by all threads, so only one may run a model at a time.
 _MODEL_LOCK = threading.RLock()
+# JAX keeps the traces of functions such as the body of a `scan`, with the globals that they read
+# then. It reuses none that was made under another value of this.
+_RUN = jax.make_user_context()
+_RUN_NUMBERS = itertools.count()
 _NARROW = {"float32", "int32"}
 # Common slips, by the words of the error that each one causes inside JAX or NumPy.
 _ADVICE = {
@@ -28,8 +35,8 @@ _ADVICE = {
         "text, dates or a list. Encode it as an array of numbers first."
     ),
     "'numpy.ndarray' object has no attribute '(cat|dt|str|i?loc|map|values|to_numpy)'": (
-        "A series or a column reaches the model as a NumPy array, which lacks pandas's methods. "
-        "Call them before the fit, or use NumPy: np.unique(groups, return_inverse=True) for codes."
+        "The model calls one of pandas's methods on a NumPy array. Pass a series, or use NumPy: "
+        "np.unique(groups, return_inverse=True) for codes."
     ),
 }
 
@@ -47,16 +54,15 @@ def _forget_narrowed_globals() -> None:
 def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
     errors = []
 
-    # A new function each time, because JAX caches traces and the model's globals may change.
-    def fresh(*args: Any) -> Any:
+    def guarded(*args: Any) -> Any:
         try:
             return function(*args)
         except Exception as error:
             # A trace that ends in an error never lets go of its arrays.
             errors.append(error)
 
-    with _MODEL_LOCK:
-        result = jax.make_jaxpr(fresh, return_shape=True)(*inputs)
+    with _MODEL_LOCK, _RUN(next(_RUN_NUMBERS)):
+        result = jax.make_jaxpr(guarded, return_shape=True)(*inputs)
     if errors:
         raise errors.pop()
     return result
@@ -75,9 +81,33 @@ def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJa
     except Exception as error:
         for advice in (text for symptom, text in _ADVICE.items() if re.search(symptom, str(error))):
             raise TypeError(f"{advice} The error above shows the line.") from error
-        if not (isinstance(error, TypeError) and any(dtype in str(error) for dtype in _NARROW)):
+        if not _mixes_widths(error):
             raise
     _forget_narrowed_globals()
+    try:
+        return _make_jaxpr(function, *inputs)
+    except TypeError as error:
+        if not _mixes_widths(error):
+            raise
+    # The model insists on 32 bits somewhere, as in the carry of a loop, so it is traced in them.
+    with jax.enable_x64(False):
+        narrow = _make_jaxpr(function, *jax.tree.map(narrowed, inputs))
+    return _rewritten(Widened(), *narrow, inputs)
+
+
+def _mixes_widths(error: Exception) -> bool:
+    return isinstance(error, TypeError) and any(dtype in str(error) for dtype in _NARROW)
+
+
+def _rewritten(
+    rewriter: Rewriter, closed: ClosedJaxpr, outputs: Any, inputs: Any
+) -> tuple[ClosedJaxpr, Any]:
+    def function(*inputs: Any) -> Any:
+        # Integers take the width that they were traced with; real numbers are never rounded.
+        pairs = zip(jax.tree.leaves(inputs), opened(closed).invars, strict=True)
+        operands = [x if x.dtype.kind == "f" else x.astype(type_of(v).dtype) for x, v in pairs]
+        return jax.tree.unflatten(jax.tree.structure(outputs), rewriter.run(closed, *operands))
+
     return _make_jaxpr(function, *inputs)
 
 
@@ -97,6 +127,8 @@ def trace(
                 "handlers.scale varies inside a scan: put it round the scan, with an entry for "
                 "each step. And do not call a verb under jax.jit, grad or vmap."
             )
+        if uses(opened(closed), "pure_callback"):
+            closed, outputs = _rewritten(WideCallbacks(), closed, outputs, (replaceable, *inputs))
         jaxpr = opened(closed)
         jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
         constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]

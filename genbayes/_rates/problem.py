@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
 
+from genbayes._model.coupling import rows_reached
 from genbayes._model.dependence import Design
 from genbayes._model.simulation import simulated_targets
 from genbayes._model.target import Target, Tempering, Warp
@@ -47,17 +49,32 @@ class Problem:
 
         return simulate
 
+    @cached_property
+    def coupled_site(self) -> str | None:
+        """A site whose rows read each other more widely than their dependence allows, if any."""
+        target, z = self.target, self.sampler.starts[0]
+        if any(site.is_custom for site in target.sites):
+            for site, moved in zip(target.sites, target.once("coupling", z), strict=True):
+                if moved > 1e-9:
+                    return site.name
+        # A site may have fewer rows than the data that it pools, such as one for each event.
+        rows = {site.rows.stop - site.rows.start for site in target.sites}
+        lengths = rows | {length for length in target.call.lengths if length > min(rows)}
+        for reached in rows_reached(target.traced, lengths, z):
+            if not self.design.allows(reached := reached & (self.design.counts > 0)):
+                return max(target.sites, key=lambda site: reached[site.rows].sum()).name
+        return None
+
     def require_separate_rows(self, purpose: str) -> None:
         """Refuse a loss whose rows cannot be weighted or left out one at a time."""
-        sites = self.target.sites
-        if any(site.is_custom for site in sites):
-            coupling = self.target.once("coupling", self.sampler.starts[0])
-            for site in (site for site, moved in zip(sites, coupling, strict=True) if moved > 1e-9):
-                raise ValueError(
-                    f"The loss of one row at site '{site.name}' reads other rows of obs, so "
-                    f"{purpose} would be wrong. If it sums over pairs of observations, give it one "
-                    "row per pair and pass dependence=gb.Pairs(first, second); or fix eta."
-                )
+        if self.coupled_site is not None:
+            raise ValueError(
+                f"The loss of one row at site '{self.coupled_site}' reads other rows, as through "
+                f"a mean of residuals or a sum over a risk set, so {purpose} would be wrong. A "
+                "fixed eta is still right. If rows read only their own group, pass "
+                "dependence=gb.Clusters(labels); if only their past in a time series, gb.Serial(). "
+                "Give a sum over pairs a row for each pair, with gb.Pairs(first, second)."
+            )
 
 
 @dataclass(frozen=True)

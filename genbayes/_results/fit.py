@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from genbayes._model.simulation import predictor
+from genbayes._model.prediction import predict
 from genbayes._model.sites import Call
 from genbayes._results import notices, report, storage, wording
 from genbayes._results.atomic import replacing
@@ -147,7 +147,7 @@ class Fit:
         target, draws = self._handle.problem.target, self.get_samples()
         with numerics():
             call = Call.of(target.call.model, model_args, model_kwargs, target.call.data_sites)
-            return predictor(target, call, draws)(draws, np.random.default_rng(seed_of(rng_key)))
+            return predict(target, call, draws, np.random.default_rng(seed_of(rng_key)))
 
     def to_arviz(self, pointwise: bool = False) -> Any:
         """The fit as the installed ArviZ takes it: a `DataTree`, or in 0.23 an `InferenceData`.
@@ -194,4 +194,4 @@ class Fit:
         table = shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)
         items = [textwrap.fill(f"- {text}", 88, subsequent_indent="  ") for text in found]
         description = wording.description(self._record)
-        return "\n".join([*description, "", table, "", wording.verdict(found), *items])
+        return "\n".join([*description, "", table, "", wording.verdict(found, self._width), *items])

@@ -104,7 +104,7 @@ def _overview(fit: Fit) -> dict[str, Any]:
     return {
         "description": wording.description(fit._record),
         "notices": fit.notices,
-        "verdict": wording.verdict(fit.notices),
+        "verdict": wording.verdict(fit.notices, fit._width),
         "summary": summary,
         "shown": _selected(summary, list(fit._record.samples)),
     }

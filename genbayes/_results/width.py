@@ -53,7 +53,8 @@ def width_check(handle: Handle) -> xr.Dataset:
     """
     problem, z = handle.problem, handle.draws.flat[handle.thinning(_DRAWS)]
     target, design = problem.target, problem.design
-    if len(z) < _FEWEST_DRAWS:
+    # The covariance with a row's loss is that row's influence only if no other row reads it.
+    if len(z) < _FEWEST_DRAWS or problem.coupled_site:
         return xr.Dataset()
     count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, target.size))
     checked = np.linspace(0, target.size - 1, count).astype(int)

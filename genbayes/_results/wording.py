@@ -1,5 +1,7 @@
 """The phrases that the printed fit, the notebook and the report share."""
 
+import xarray as xr
+
 from genbayes._results.record import Record
 
 
@@ -17,7 +19,9 @@ def description(record: Record) -> list[str]:
     ]
 
 
-def verdict(notices: list[str]) -> str:
+def verdict(notices: list[str], width: xr.Dataset) -> str:
     if notices:
         return f"Verdict: {counted(len(notices), 'notice')} to read before you use this fit."
+    if not width:
+        return "Verdict: the sampler shows no problem, but the widths could not be checked."
     return "Verdict: sound. R-hat, ESS, divergences, energy and the width check show no problem."

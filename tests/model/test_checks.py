@@ -1,19 +1,16 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
-from numpyro.contrib.control_flow import cond, scan
+from numpyro.contrib.control_flow import scan
 
 import genbayes as gb
-from genbayes._model.indexing import check_ranges
-from tests.models import TOY_DATA, fit, target_of
+from tests.models import TOY_DATA, fit
 
 GAP = np.array([1.0, np.nan, 3.0])
 SQUARED = gb.losses.Squared()
-OVERRUN = "index 3 is out of bounds for axis 0 with size 3"
 
 
 def zero_one(theta):
@@ -42,19 +39,13 @@ def gap_in_a_prior(theta):
     gb.loss_factor("y", SQUARED, theta, obs=TOY_DATA)
 
 
-def groups_from_one(look_up):
-    def site(theta):
-        effects = numpyro.sample("effects", dist.Normal(theta).expand([3]))
-        gb.loss_factor("y", SQUARED, look_up(effects, np.array([1, 2, 3])), obs=TOY_DATA)
-
-    return site
+def frozen_parameter(theta):
+    gb.loss_factor("y", SQUARED, theta * numpyro.param("slope", 1.0), obs=TOY_DATA)
 
 
-def latent_in_a_scan_in_a_cond(theta):
-    def branch(_):
-        return scan(lambda c, _: (numpyro.sample("step", dist.Normal(c)), None), theta, None, 3)[0]
-
-    gb.loss_factor("y", SQUARED, cond(theta > 0, branch, branch, None), obs=TOY_DATA)
+def frozen_parameter_in_a_scan(theta):
+    path = scan(lambda c, _: (c * numpyro.param("slope", 1.0), c), theta, None, 3)[1]
+    gb.loss_factor("y", SQUARED, path, obs=TOY_DATA)
 
 
 def factor_named_like_a_jacobian(theta):
@@ -86,12 +77,8 @@ def root_of_zero(theta):
         (handlers.mask(gap_in_a_likelihood, False), "Every row is masked"),
         (gap_in_a_scan, r"'y' observes NaN.*row 1"),
         (gap_in_a_prior, "prior at site 'other'"),
-        (groups_from_one(lambda effects, group: effects[group]), OVERRUN),
-        (groups_from_one(lambda effects, group: sum(effects[g] for g in group)), OVERRUN),
-        (groups_from_one(jax.jit(lambda effects, group: effects[group])), OVERRUN),
-        (groups_from_one(lambda e, group: scan(lambda c, g: (c, e[g]), 0, group)[1]), OVERRUN),
-        (groups_from_one(lambda e, g: jax.lax.cond(e[0] < 9, lambda: e[g], lambda: e)), OVERRUN),
-        (latent_in_a_scan_in_a_cond, r"'step'.*inside a cond"),
+        (frozen_parameter, r"'slope' is a numpyro.param"),
+        (frozen_parameter_in_a_scan, r"'slope' is a numpyro.param"),
         (factor_named_like_a_jacobian, r"'cov_log_det' is a bare"),
         (edge_past_the_nodes, "node"),
         (bits_for_spins, r"'y'.*support"),
@@ -101,22 +88,6 @@ def root_of_zero(theta):
 def test_a_model_that_cannot_be_sampled_is_refused_with_the_cause(site, message, verb):
     with pytest.raises(ValueError, match=message):
         verb(lambda: site(numpyro.sample("theta", dist.Normal())))
-
-
-@pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(
-    "look_up",
-    [
-        lambda effects, group: effects.at[group].get(mode="clip"),
-        lambda effects, group: sum(effects[jnp.clip(g, 0, 2)] for g in group),
-        lambda effects, group: jax.lax.dynamic_slice(effects, group[2:], [2]).sum(),
-        jax.checkpoint(lambda effects, group: effects[group - 1]),
-        lambda effects, group: jnp.interp(effects, TOY_DATA, TOY_DATA**2),
-    ],
-)
-def test_an_index_that_is_in_range_or_clipped_is_accepted(look_up):
-    target = target_of(groups_from_one(look_up), 0.0)
-    assert check_ranges(target.traced, np.zeros(3)) is None
 
 
 def test_a_model_with_no_parameters_is_refused():

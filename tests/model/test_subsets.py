@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 
 import genbayes as gb
-from genbayes._model import blocks, energy, subsets
+from genbayes._model import blocks, energy, quadratic, row_axis, subsets
 from genbayes._rates import sequential
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, target_of, toy, toy_posterior
@@ -73,7 +73,7 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
     whole = total_and_gradient(target.traced, every_row, z)
     monkeypatch.setattr(blocks, "_ROWS", 5)
     monkeypatch.setattr(blocks, "_FEWEST_BLOCKS", 2)
-    blocked = blocks.total_in_blocks.__wrapped__(target.traced.program, ROWS, jnp.dot)
+    blocked = blocks.total_in_blocks.__wrapped__(target.traced.program, ROWS)
     found = jax.jit(jax.value_and_grad(blocked, 2))(target.traced.data, every_row, z)
     np.testing.assert_allclose(np.hstack(found), whole, rtol=1e-12)
 
@@ -107,7 +107,7 @@ def test_a_fit_in_blocks_has_the_exact_posterior(monkeypatch):
     monkeypatch.setattr(blocks, "_ROWS", 2)
     y = np.random.default_rng(0).normal(size=101)
     assert_moments(draws_of(fit(toy, y, eta=0.5), "theta"), *toy_posterior(y, 0.5))
-    assert blocks.total_in_blocks(target_of(toy, y).traced.program, 101, energy._weighted_sum)
+    assert isinstance(target_of(toy, y).compress(np.ones(101), np.zeros((1, 1)))[1], blocks.Blocked)
 
 
 def test_repeated_rows_are_merged_into_the_exact_posterior():
@@ -130,3 +130,32 @@ def test_a_pass_in_blocks_over_fewer_rows_has_the_exact_total(variant, monkeypat
     options = {"variant": variant, "start": 30, "progress_bar": False}
     found = gb.prequential(conjugate_regression, X, y, eta=0.5, **options)
     assert_within_mcse(found.total, exact_total(X, y, 0.5, variant, 30), found.mcse)
+
+
+def test_only_listed_operations_count_as_entrywise():
+    def reflected(b):
+        return jax.lax.linalg.householder_product(X * b, jnp.ones(1) * b[0]).sum(1)
+
+    target = with_parameters(absolute(reflected))
+    assert not row_axis.is_separable(target.traced.program.select("terms"), ROWS)
+
+
+def test_a_short_cut_that_is_wrong_is_not_used(monkeypatch):
+    # The analysis is made to believe that every model is row-wise, and then quadratic.
+    monkeypatch.setattr(row_axis, "is_separable", lambda *_: True)
+    monkeypatch.setattr(blocks, "_ROWS", 5)
+    monkeypatch.setattr(blocks, "_FEWEST_BLOCKS", 2)
+    monkeypatch.setattr(quadratic, "_degrees", lambda *_: [2])
+    monkeypatch.setattr(quadratic, "MIN_ENTRIES", 0)
+    monkeypatch.setattr(quadratic, "_MAX_FEATURES", 3)
+    target = with_parameters(absolute(lambda b: jnp.cumsum(X @ b / 7)))
+    assert quadratic.split(target.traced.program) is not None
+    traced, weights = target.compress(np.eye(ROWS)[5], np.zeros((1, 3)))
+    assert traced is target.traced
+    assert isinstance(weights, jax.Array)
+
+
+def test_an_analysis_that_fails_leaves_the_plain_sum(monkeypatch):
+    monkeypatch.setattr(row_axis, "is_separable", lambda *_: 1 / 0)
+    monkeypatch.setattr(quadratic, "split", lambda *_: 1 / 0)
+    assert_moments(draws_of(fit(toy, Y, eta=0.5), "theta"), *toy_posterior(Y, 0.5))

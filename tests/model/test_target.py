@@ -89,7 +89,19 @@ def test_rows_follow_plates_and_lengths():
         site("e", 7)
         site("f", 8)
 
-    np.testing.assert_array_equal(terms_at(model, 0), [31, 62, 102, 204, 7, 8])
+    np.testing.assert_array_equal(terms_at(model, 0), [133, 266, 7, 8])
+
+
+def test_a_site_that_could_share_the_rows_of_two_plates_is_refused():
+    def model():
+        theta = numpyro.sample("theta", dist.Normal())
+        for name in "ab":
+            with numpyro.plate(f"rows of {name}", 3):
+                numpyro.sample(name, dist.Normal(theta), obs=TOY_DATA)
+        numpyro.sample("c", dist.Normal(theta), obs=TOY_DATA)
+
+    with pytest.raises(ValueError, match=r"'c'.*any of the plates"):
+        target_of(model)
 
 
 def test_a_model_is_a_likelihood_only_if_all_its_sites_are():

@@ -49,6 +49,9 @@ class ClusterDesign(Design):
     def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.members @ u, np.ones(self.num_units)
 
+    def allows(self, coupled: np.ndarray) -> bool:
+        return super().allows(self.members @ coupled)
+
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         return Design(np.ones(self.num_units)).resample(rng, count, u) @ self.members
 

@@ -70,6 +70,10 @@ class Design:
             [block(slice(start, start + 32)) for start in range(0, u.shape[1], 32)]
         )
 
+    def allows(self, coupled: np.ndarray) -> bool:
+        """Whether the flagged rows may read each other: whether they lie within one unit."""
+        return bool(np.count_nonzero(coupled) < 2)
+
     def correction(self, size: float) -> float:
         """The factor by which fitting `size` parameters has shrunk J. It is Stata's."""
         units, entries = self.num_units, self.num_rows * self.entries_per_row

@@ -40,6 +40,9 @@ class FieldDesign(Design):
         others = np.delete(u, np.r_[tuple(site.rows for site in self.sites)], axis=0)
         return others.T @ others + np.atleast_2d(np.cov(simulate().T))
 
+    def allows(self, coupled: np.ndarray) -> bool:
+        return True
+
     def _refuse(self, what: str) -> NoReturn:
         raise ValueError(
             f"{what} has no meaning for the one field or network at site '{self.sites[0].name}': "

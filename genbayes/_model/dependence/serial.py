@@ -85,6 +85,11 @@ class SerialDesign(Design):
         innovations = np.vstack([series[0] * np.sqrt(1 - rho**2), series[1:] - rho * series[:-1]])
         return _newey_west((innovations / (1 - rho)) @ loadings, self._window)
 
+    def allows(self, coupled: np.ndarray) -> bool:
+        """A row may be read on one side of it, or nearby, but not at both ends of the series."""
+        end = -(-len(coupled) // 8)
+        return not (coupled[:end].any() and coupled[-end:].any())
+
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         rows, length = len(self.counts), self._window + 1
         if self.lags is None:

@@ -38,6 +38,8 @@ def width(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
     default is the 20 furthest from 1.
     """
     _require_total_draws(fit)
+    if not fit._width:
+        raise canvas.NotApplicable("Rows that read each other have no sampling spread to compare.")
     table = fit._width.to_dataframe()
     ranked = list(furthest_from_one(table["ratio"]).index)
     if not ranked or fit._width.attrs["units"] < 2:
