@@ -18,7 +18,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     # A rename is atomic only within one file system.
     with tempfile.TemporaryDirectory(prefix=".genbayes-", dir=final.parent) as folder:
         draft = Path(folder, final.name)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file)
+        try:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file)
+        except OSError as error:
+            error.add_note(f"{final} is left as it was. Make room there, or give another path.")
+            raise
         draft.replace(final)

@@ -8,6 +8,7 @@ import xarray as xr
 
 from genbayes._model.dependence import Design
 from genbayes._model.target import MAX_STORED_VALUES, Target
+from genbayes._results.labels import as_labels
 from genbayes._results.names import SAMPLE_DIMS, distinct, exported_names
 from genbayes._results.record import Handle, Record
 
@@ -35,19 +36,17 @@ def axis_names(
     return names
 
 
+def axis_labels(names: Mapping[str, list[str]], coords: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The user's labels for those axes that some site has."""
+    used = {axis for axes in names.values() for axis in axes}
+    return {axis: as_labels(labels) for axis, labels in coords.items() if axis in used}
+
+
 def observed_data(handle: Handle) -> dict[str, np.ndarray]:
     """What each data site observed, masked entries included. A bare factor observes nothing."""
     target = handle.problem.target
     found = zip(target.sites, target.once("observed", handle.draws.flat[0]), strict=True)
     return {site.name: np.asarray(values) for site, (values, _, _) in found if values.size}
-
-
-def _labels(record: Record, axis: str, size: int) -> np.ndarray:
-    labels = record.coords.get(axis, np.arange(size))
-    if labels.ndim == 1 and labels.dtype.kind in "biufmMU":
-        return labels
-    # netCDF has no type for other objects, such as periods and tuples.
-    return np.array([str(label) for label in labels.tolist()])
 
 
 class Export:
@@ -61,7 +60,7 @@ class Export:
 
     def _coords(self, site: str) -> dict[str, np.ndarray]:
         axes = zip(self.axes[site], self.record.dims[site], self.shapes[site], strict=True)
-        return {name: _labels(self.record, axis, size) for name, axis, size in axes}
+        return {name: self.record.coords.get(axis, np.arange(size)) for name, axis, size in axes}
 
     def _sample_coords(self) -> dict[str, np.ndarray]:
         sizes = self.record.statistics["diverging"].shape

@@ -178,7 +178,8 @@ class Fit:
         """Write a netCDF file that `gb.load`, ArviZ and xarray can open.
 
         It holds the draws, the observed data and every diagnostic of the report, but not the
-        model. If the write fails, any file already at `path` is left as it was.
+        model. It ends in a checksum, which `gb.load` verifies. If the write fails, as on a full
+        disk, this raises `OSError` and leaves any file already at `path` as it was.
         """
         with replacing(path) as draft:
             checks = {name: self._check(name) for name in storage.CHECKS}

@@ -10,7 +10,7 @@ import numpy as np
 from genbayes._model.dependence import Dependence
 from genbayes._rates.choices import as_selector
 from genbayes._rates.problem import Selector, check_count
-from genbayes._results.conversion import axis_names
+from genbayes._results.conversion import axis_labels, axis_names
 from genbayes._results.fit import Fit
 from genbayes._results.record import Handle, Record
 from genbayes._sampling.keys import seed_of
@@ -128,6 +128,7 @@ def fit(
     )
     target = problem.target
     axes = axis_names(target, dims or {}, coords or {})
+    labels = axis_labels(axes, coords or {})
     choice = selector._choose(problem, choosing)
     tempering, notices = problem.at(choice.eta, choice.warp), list(choice.notices)
     try:
@@ -163,7 +164,7 @@ def fit(
         selection=choice.evidence,
         notices=notices,
         dims=axes,
-        coords={name: np.array(labels) for name, labels in (coords or {}).items()},
+        coords=labels,
     )
     # The fit outlives the executor, so whatever it computes later runs here.
     problem = replace(

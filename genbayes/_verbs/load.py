@@ -16,6 +16,7 @@ def load(path: str | os.PathLike[str]) -> Fit:
     Raises
     ------
     ValueError
-        If the file is truncated, was not written by `fit.save`, or is in a newer format.
+        If the file is truncated, damaged or edited, was not written by `fit.save`, or is in a
+        newer format.
     """
     return Fit(*storage.read(Path(path).expanduser()))

@@ -1,9 +1,12 @@
+import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import arviz as az
 import h5py
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
 import xarray as xr
@@ -104,16 +107,128 @@ def test_what_needs_the_model_says_so(use):
         use(gb.load(FORMAT_1))
 
 
-def test_a_failed_save_leaves_the_old_file_whole(copy, monkeypatch):
-    def fill_the_disk(tree, path, **options):
-        Path(path).write_bytes(b"half a file")
-        raise OSError("No space left on device")
+@contextmanager
+def room_for(size):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        gb.load(FORMAT_1).save(copy)
+
+@pytest.mark.parametrize(("write", "room"), [("save", 0), ("save", 20_000), ("report", 20_000)])
+def test_a_full_disk_leaves_the_old_file_whole_and_the_fit_usable(copy, write, room):
+    fit = gb.load(FORMAT_1)
+    with pytest.raises(OSError, match=r"copy\.nc is left as it was"), room_for(room):
+        getattr(fit, write)(copy)
     assert copy.read_bytes() == FORMAT_1.read_bytes()
     assert list(copy.parent.iterdir()) == [copy]
+    fit.save(copy)
+    assert repr(gb.load(copy)) == repr(fit)
+
+
+@pytest.fixture(scope="module")
+def sealed(tmp_path_factory):
+    gb.load(FORMAT_1).save(path := tmp_path_factory.mktemp("fits") / "fit.nc")
+    return path.read_bytes()
+
+
+def zeroed(content, start, length=512):
+    length = min(length, len(content) - start)
+    return content[:start] + bytes(length) + content[start + length :]
+
+
+def assert_refused_unparsed(contents, path, monkeypatch):
+    monkeypatch.setattr(xr, "load_datatree", lambda *_, **__: pytest.fail("HDF5 read the file."))
+    for content in contents:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            gb.load(path)
+
+
+def test_any_zeroed_block_is_refused_before_it_is_parsed(sealed, copy, monkeypatch):
+    starts = [*range(0, len(sealed), 512), *range(1, len(sealed), 97)]
+    damaged = (zeroed(sealed, start) for start in starts)
+    assert_refused_unparsed((c for c in damaged if c != sealed), copy, monkeypatch)
+
+
+def test_a_file_that_loses_its_checksum_does_not_pass_for_an_old_one(sealed, copy, monkeypatch):
+    end = sealed.rindex(b"\ngenbayes sha256")
+    unmarked = sealed.replace(b"genbayes_checksum", bytes(17))
+    cut = (sealed[:length] for length in range(end - 2, len(sealed)))
+    contents = [zeroed(sealed, end), unmarked, zeroed(unmarked, end), sealed + b"\0", *cut]
+    assert_refused_unparsed(contents, copy, monkeypatch)
+
+
+def test_an_old_file_is_refused_for_damage_on_which_hdf5_would_hang(copy, monkeypatch):
+    whole = FORMAT_1.read_bytes()
+    contents = [zeroed(whole, heap.start() + 16) for heap in re.finditer(b"GCOL", whole)]
+    assert contents
+    assert_refused_unparsed(contents, copy, monkeypatch)
+
+
+def test_an_old_file_with_dates_in_1500_loads(copy):
+    tree = xr.load_datatree(FORMAT_1)
+    days = np.array(["1500-01-01", "1500-01-02", "NaT"], "M8[s]")
+    tree["observed_data"] = tree["observed_data"].to_dataset().assign_coords({"toy.unit": days})
+    tree.to_netcdf(copy, engine="h5netcdf")
+    np.testing.assert_array_equal(gb.load(copy).to_arviz().observed_data["toy.unit"], days)
+
+
+def same(values, dtype=None):
+    return (np.array(values, dtype),) * 2
+
+
+def as_text(labels):
+    return labels, [str(label) for label in labels]
+
+
+LABELS = {
+    "1500": same(["1500-01-01", "1500-01-02", "NaT"], "M8[D]"),
+    "years": same(["-4000", "2000", "12000"], "M8[Y]"),
+    "all of nanoseconds": same([1 - 2**63, 0, 2**63 - 1], "M8[ns]"),
+    "all of microseconds": same([1 - 2**63, 0, 2**63 - 1], "M8[us]"),
+    "steps of time": same([1, 2, 3], "M8[10s]"),
+    "a missing date": same(["NaT", "2020-01-01", "2021-01-01"], "M8[ms]"),
+    "no dates": same(["NaT"] * 3, "M8[ns]"),
+    "durations": same([1, 10**7, "NaT"], "m8[D]"),
+    "picoseconds": as_text(np.array([1, 2, 3], "M8[ps]")),
+    "months": as_text(np.array([1, 2, 3], "m8[M]")),
+    "zones": as_text(pd.date_range("2020", periods=3, tz="UTC")),
+    "periods": as_text(pd.period_range("1500", periods=3, freq="Q")),
+    "categories": (pd.Categorical([3, 1, 2]), [3, 1, 2]),
+    "booleans": same([True, False, True]),
+    "bytes": as_text([b"a", b"\xff", b"\0"]),
+    "unsigned": same([2**64 - 1, 2**63, 0], "u8"),
+    "huge": as_text([2**70, 1, 2]),
+    "rounded by NumPy": as_text([2**63 + 1, 2**63 + 2, -1]),
+    "half floats": same([0.5, np.inf, np.nan], "f2"),
+    "none": as_text([None, 1, "a"]),
+    "ragged": as_text([(1,), (1, 2), 3]),
+    "odd text": same(["", "a\0b\\x", "\ud83d\ude00 😀"]),
+}
+
+
+def test_labels_of_every_kind_come_back_and_leave_the_file_open_to_xarray(tmp_path):
+    def model(y):
+        toy(y)
+        for name in LABELS:
+            numpyro.deterministic(f"{name}\0", y)
+
+    dims = {f"{name}\0": [name] for name in LABELS} | {"y": [(np.int64(1), 2)]}
+    coords = {name: given for name, (given, _) in LABELS.items()}
+    result = fit(model, TOY_DATA, eta=1, num_samples=10, num_chains=1, dims=dims, coords=coords)
+    result.save(path := tmp_path / "fit.nc")
+    gb.load(path).save(path)
+    before, after = result.to_arviz().posterior, gb.load(path).to_arviz().posterior
+    for name, (_, expected) in LABELS.items():
+        np.testing.assert_array_equal(before[name].values, expected, name)
+        np.testing.assert_array_equal(after[name].values, before[name].values, name, strict=True)
+    plain = xr.load_datatree(path)["posterior"]
+    assert plain["1500"][0] == "1500-01-01T00:00:00"
+    assert plain["a missing date"][1] == np.datetime64("2020-01-01")
 
 
 def test_a_fit_can_be_saved_over_the_file_that_it_came_from(copy):
