@@ -1,6 +1,5 @@
 """Tracing a model into a `Target`."""
 
-import copyreg
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -151,12 +150,3 @@ def build_target(call: Call) -> Target:
     z = jax.ShapeDtypeStruct((max(latent.span.stop for latent in layout.values()),), float)
     traced = trace(evaluate, fields, z, hot=("log_prior", "terms"))
     return Target(call, layout, data_sites, axes, traced)
-
-
-def _rebuild(call: Call, fields: dict[str, np.ndarray]) -> Target:
-    with jax.enable_x64():
-        return build_target(call).with_fields(fields)
-
-
-# A jaxpr does not pickle, so a worker process traces the model again.
-copyreg.pickle(Target, lambda target: (_rebuild, (target.call, target.traced.replaceable)))

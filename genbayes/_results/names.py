@@ -15,6 +15,8 @@ _LONGEST = 60
 def _legal(name: str) -> str:
     # A DataTree reads "/", which `scope` puts in names, as a path. The other rules are netCDF's.
     text = "".join(c if c.isprintable() else "_" for c in str(name).replace("/", "."))
+    # Readers drop netCDF's own prefix from any name that holds it.
+    text = text.replace("_nc4_non_coord_", "_nc4-non-coord_")
     return re.sub(r"^(?!\w)| $", "_", text[:_LONGEST])
 
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -10,12 +11,20 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from genbayes._sampling import lockstep
+from genbayes._sampling import lockstep, transport
 from genbayes._sampling.lockstep import Lockstep
 from genbayes._sampling.numerics import numerics
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# A forked process has the same value as its parent, whereas any other makes its own.
+_LINEAGE = uuid.uuid4()
+_FORKED = (
+    "The executor forks its workers, and JAX hangs in a forked process. Make them with "
+    'ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")), under '
+    '`if __name__ == "__main__":`, or leave executor out to use threads.'
+)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -28,15 +37,16 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass
 class Link:
-    """What a task shares with the thread that waits for it. In another process, nothing."""
+    """What a task shares with the thread that waits for it. In another process, its origin."""
 
     stop: threading.Event = field(default_factory=threading.Event)
     on_steps: Callable[[int], Any] | None = None
     lockstep: Lockstep | None = None
     made: Callable[[], Any] = lambda: None
+    origin: tuple[uuid.UUID, int] = field(default_factory=lambda: (_LINEAGE, os.getpid()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, ()
+        return Link, (), {"origin": self.origin}
 
     def report(self, steps: int, made: Callable[[], Any]) -> None:
         """Count some steps, leave a way to get the work so far, and end the task if asked to."""
@@ -52,9 +62,12 @@ _background = ThreadPoolExecutor(1)
 
 
 def _run(task: Callable[[Item], Result], item: Item, link: Link) -> Result:
+    lineage, process = link.origin
+    if lineage == _LINEAGE and process != os.getpid():
+        raise ValueError(_FORKED)
     token = current_link.set(link)
     try:
-        with numerics():
+        with numerics(), transport.in_task():
             return task(item)
     finally:
         current_link.reset(token)
@@ -71,6 +84,12 @@ class Workers:
 
     executor: Executor | None = None
     progress_bar: bool = False
+
+    def __post_init__(self) -> None:
+        # The standard pool is refused before it forks. Any other is refused by its first task.
+        context = getattr(self.executor, "_mp_context", None)
+        if context is not None and context.get_start_method() == "fork":
+            raise ValueError(_FORKED)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, ()

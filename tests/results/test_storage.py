@@ -214,6 +214,7 @@ LABELS = {
 def test_labels_of_every_kind_come_back_and_leave_the_file_open_to_xarray(tmp_path):
     def model(y):
         toy(y)
+        numpyro.deterministic("_nc4_non_coord_y", y)
         for name in LABELS:
             numpyro.deterministic(f"{name}\0", y)
 

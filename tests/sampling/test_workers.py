@@ -1,8 +1,14 @@
 import itertools
+import multiprocessing
+import pickle
 import signal
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,6 +17,12 @@ import pytest
 import genbayes as gb
 from genbayes._sampling.workers import Link
 from tests.models import TOY_DATA, fit, line_data, prequential, regression, toy
+
+SHIFT = 1.0
+
+
+def toy_on_global():
+    toy(TOY_DATA + SHIFT)
 
 
 @pytest.fixture
@@ -87,6 +99,44 @@ def test_a_fit_outlives_its_executor():
     with ThreadPoolExecutor(2) as pool:
         result = fit(toy, [0.0, 0.0, 6.0], eta=1, executor=pool)
     assert gb.loo(result).refitted.any()
+
+
+@pytest.mark.parametrize("kind", ["spawn", "dask"])
+def test_worker_processes_compute_what_the_caller_traced(kind):
+    if kind == "dask":
+        pytest.importorskip("distributed")
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("script") / "main.py", kind], check=True
+    )
+
+
+def test_unpickling_a_fit_leaves_the_globals_alone(monkeypatch):
+    result = fit(toy_on_global, eta=1, num_samples=100)
+    pickled = pickle.dumps(result)
+    monkeypatch.setitem(globals(), "SHIFT", 5.0)
+    assert repr(pickle.loads(pickled)) == repr(result)
+    assert SHIFT == 5.0
+
+
+forking = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks by default.")
+
+
+@forking
+def test_a_forking_pool_is_refused_before_it_forks():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        with pytest.raises(ValueError, match=r'forks.*get_context\("spawn"\)'):
+            fit(toy, TOY_DATA, eta=1, executor=pool)
+        assert not pool._processes
+
+
+@forking
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_any_other_executor_that_forks_is_refused_by_its_first_task():
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+        pytest.raises(ValueError, match="forks"),
+    ):
+        fit(toy, TOY_DATA, eta=1, executor=SimpleNamespace(submit=pool.submit))
 
 
 def test_the_progress_bar_shows_only_when_asked(capsys):
