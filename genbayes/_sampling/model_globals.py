@@ -98,7 +98,8 @@ def _walk(root: Any, meet: Callable[[_Slot], None]) -> None:
     Code does not show whose attribute it reads, so each attribute that any of it
     names is looked for in every module and class that is reached.
     """
-    pending, seen, met = [root], {}, set()
+    pending: list[Any] = [root]
+    seen, met = {}, set()
     owners: list[dict[str, Any] | type] = []
     attributes: set[str] = set()
 
@@ -128,7 +129,7 @@ def _walk(root: Any, meet: Callable[[_Slot], None]) -> None:
                 if _is_users(item.__globals__.get("__name__")):
                     read(item)
             elif issubclass(kind, ModuleType):
-                owners += [vars(item)] if _is_users(item.__name__) else []
+                owners += [vars(item)] if _is_users(vars(item).get("__name__")) else []
             elif issubclass(kind, type):
                 if _is_users(item.__module__):
                     owners.append(item)
@@ -146,9 +147,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if callable(item) and hasattr(item, "__wrapped__"):
-            module = sys.modules.get(item.__module__)
-            if getattr(module, item.__name__, None) is item:
-                return item.__name__
+            name = getattr(item, "__name__", "")
+            if getattr(sys.modules.get(item.__module__), name, None) is item:
+                return name
         return NotImplemented
 
 
