@@ -1,4 +1,4 @@
-"""Times and text in forms that every netCDF reader opens, and that `load` restores exactly."""
+"""Arrays in forms that every netCDF reader opens, and that `load` restores exactly."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import xarray as xr
 
 from genbayes._results.labels import TIME_UNITS, in_unit
 
-# The attribute of text that stands in for other values. It gives their NumPy type, or the escaping.
+# The attribute of values that stand in for others. It gives their NumPy type, or the escaping.
 _STANDS_FOR = "genbayes_stands_for"
 _ESCAPING = "unicode_escape"
 # HDF5 ends a text at a null, and UTF-8 has no code for half of a surrogate pair.
@@ -31,6 +31,9 @@ def _encode(variable: xr.Variable) -> xr.Variable:
         else:
             attrs = {"units": f"{units} since 1970-01-01", "calendar": "proleptic_gregorian"}
         return xr.Variable(variable.dims, values.astype(np.int64), attrs)
+    if kind == "V" or values.dtype == np.float16:
+        # netCDF has none of JAX's short types, and its C library crashes on reading one.
+        return xr.Variable(variable.dims, values.astype("f4"), {_STANDS_FOR: str(values.dtype)})
     if kind in "UO" and any(map(_UNSTORABLE.search, values.flat)):
         escaped = _each(lambda text: text.encode(_ESCAPING).decode(), values)
         return xr.Variable(variable.dims, escaped, {_STANDS_FOR: _ESCAPING})
@@ -40,10 +43,10 @@ def _encode(variable: xr.Variable) -> xr.Variable:
 def _decode(variable: xr.Variable) -> xr.Variable:
     if (meaning := variable.attrs.get(_STANDS_FOR)) is None:
         return variable
-    texts = variable.values.astype(str)
-    if meaning == _ESCAPING:
-        return xr.Variable(variable.dims, _each(lambda text: text.encode().decode(meaning), texts))
-    return xr.Variable(variable.dims, texts.astype(meaning))
+    if meaning != _ESCAPING:
+        return xr.Variable(variable.dims, variable.values.astype(meaning))
+    texts = _each(lambda text: text.encode().decode(_ESCAPING), variable.values)
+    return xr.Variable(variable.dims, texts)
 
 
 def _converted(group: xr.Dataset, convert: Callable[[xr.Variable], xr.Variable]) -> xr.Dataset:

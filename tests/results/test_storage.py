@@ -214,7 +214,7 @@ LABELS = {
 def test_labels_of_every_kind_come_back_and_leave_the_file_open_to_xarray(tmp_path):
     def model(y):
         toy(y)
-        numpyro.deterministic("_nc4_non_coord_y", y)
+        numpyro.deterministic("_nc4_non_coord_y", y.astype("float16"))
         for name in LABELS:
             numpyro.deterministic(f"{name}\0", y)
 
@@ -227,7 +227,9 @@ def test_labels_of_every_kind_come_back_and_leave_the_file_open_to_xarray(tmp_pa
     for name, (_, expected) in LABELS.items():
         np.testing.assert_array_equal(before[name].values, expected, name)
         np.testing.assert_array_equal(after[name].values, before[name].values, name, strict=True)
+    assert gb.load(path).get_samples()["_nc4_non_coord_y"].dtype == np.float16
     plain = xr.load_datatree(path)["posterior"]
+    assert plain["_nc4-non-coord_y"].dtype == np.float32
     assert plain["1500"][0] == "1500-01-01T00:00:00"
     assert plain["a missing date"][1] == np.datetime64("2020-01-01")
 
