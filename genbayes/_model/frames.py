@@ -78,7 +78,12 @@ class Column(np.ndarray):
     def copy(self, order: Any = "C") -> "Column":
         return _labelled(np.array(self), self._index, self._name, self._categories)
 
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def clip(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() & {"lower", "upper"}:
+            return _call(self._series().clip, *args, **kwargs)
+        return super().clip(*args, **kwargs)
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(pd.api.types.pandas_dtype(dtype), np.dtype):
             values = np.asarray(self).astype(dtype, *args, **kwargs)
             return _labelled(values, self._index, self._name)

@@ -21,6 +21,8 @@ from genbayes._model.program import Program
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
 MIN_ENTRIES = 40_000
 _MAX_FEATURES = 512
+# The form holds a product for each pair of features, and must be this much smaller than the data.
+_ENTRIES_PER_PRODUCT = 10
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy"),
@@ -101,7 +103,9 @@ def split(program: Program) -> Split | None:
     count = sum(map(size_of, features))
     if jaxpr.outvars[0] in small or any(v.aval.dtype != np.float64 for v in features):
         return None
-    if not 0 < count <= _MAX_FEATURES or _largest(operands) < max(MIN_ENTRIES, 10 * count**2):
+    if not 0 < count <= _MAX_FEATURES or _largest(operands) < max(
+        MIN_ENTRIES, _ENTRIES_PER_PRODUCT * count**2
+    ):
         return None
     rows = jaxpr.replace(invars=[*data, *features], eqns=tail)
     if _degrees(rows, [0] * len(data) + [1] * len(features))[0] > 2:

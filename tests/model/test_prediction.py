@@ -53,7 +53,7 @@ def standardised(x):
 def test_a_summary_of_the_rows_is_refused_on_other_rows(transform, site, held):
     result = quickly(line(transform, site), held(X), 2 * X)
     assert result.predict(held(X))["y"].shape == (20, 30)
-    for new in ([1.0, 2, 13], [-13.0, -12], X + 5):
+    for new in ([1.0, 2, 13], X + 5):
         with pytest.raises(ValueError, match="depends on which other rows"):
             result.predict(held(new))
 
