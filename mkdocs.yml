@@ -19,6 +19,7 @@ nav:
   - Fitting it:
       - choosing-eta.md
       - sampling.md
+      - predicting.md
       - reading-the-report.md
       - saving-and-arviz.md
   - Using it:

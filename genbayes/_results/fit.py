@@ -143,6 +143,10 @@ class Fit:
         Returns a dict by site, with draws first, like NumPyro's `Predictive`. A loss factor gives
         its prediction; a sample site or a score factor gives a draw, if it can be simulated. A
         site that is given observations is still drawn afresh, unless it is a sample site in `scan`.
+
+        New rows are treated as the fitted ones were: columns are matched by name, and labels keep
+        their numbers. It is an error if that cannot be done, as for a group that the fit has not
+        seen, or a covariate that the model standardises.
         """
         target, draws = self._handle.problem.target, self.get_samples()
         with numerics():

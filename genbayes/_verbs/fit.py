@@ -51,7 +51,8 @@ def fit(
     model
         A NumPyro model whose latent sites are continuous.
     *model_args
-        Its arguments. Arrays, lists and pandas objects reach it as NumPy copies.
+        Its arguments. Arrays and lists reach it as NumPy copies, and so do series and frames,
+        which keep pandas's methods.
     eta
         Required. A positive number, or a selector: `SafeBayes`, `Sandwich`, `InformationMatching`,
         `Coverage` or `Coarsened`.
