@@ -228,7 +228,7 @@ def compare_totals(recipe, df, target, z, rng):
     reference = jax.value_and_grad(
         lambda p: potential_energy(recipe, (df, 1e-300 + weights), {}, p)
     )
-    value, slopes = jax.jit(reference)(in_numpyros_order(free, 0))
+    value, slopes = reference(in_numpyros_order(free, 0))
     slopes = in_numpyros_order(slopes, 0)
     exact = np.hstack([value, *(slopes[name].ravel() for name in free)])
     assert_close(np.hstack(target.objective(Tempering(weights))(z)), exact)
@@ -261,11 +261,13 @@ def compare_predictions(recipe, target, z, rng):
             predict(target, call, draws, rng)
         return "prediction refused"
     ours = predict(target, call, draws, rng)
-    theirs = Predictive(recipe, in_numpyros_order(draws, 1), return_sites=["mean", "y"])
-    theirs = theirs(jax.random.key(0), new)
+    # Random draws cannot be compared, so NumPyro is spared them.
+    is_loss = recipe.site in ("squared", "pinball")
+    theirs = Predictive(recipe, in_numpyros_order(draws, 1), parallel=True)
+    theirs = theirs(jax.random.key(0), new if is_loss else new.assign(y=0))
     assert_close(ours["mean"], theirs["mean"])
     assert ours["y"].shape == (2, NEW_ROWS)
-    if recipe.site in ("squared", "pinball"):
+    if is_loss:
         assert_close(ours["y"], theirs["y"])
     return "prediction"
 

@@ -86,7 +86,7 @@ def _assign_rows(data: list[Observed]) -> list[DataSite]:
             site.is_serial,
             is_scaled=site.scale is not None,
             is_masked=site.kept is not None,
-            is_custom=getattr(site.site["fn"], "is_custom", False),
+            is_custom=getattr(site.site["fn"], "is_custom", site.kind == "loss"),
             field=field_of(site.site),
         )
         for site in data

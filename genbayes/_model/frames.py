@@ -22,6 +22,9 @@ _SUMMARIES = (
 )
 # NumPy's functions that call the method of the same name. All others see a bare array.
 _CALL_A_METHOD = {*_SUMMARIES, "amax", "amin", "around", "clip", "round"}
+# Only NumPy's methods have these options, so a call with one of them means NumPy's method.
+_NUMPY_OPTIONS = {"dtype", "initial", "keepdims", "out", "where"}
+_ORDERINGS = {np.less, np.less_equal, np.greater, np.greater_equal}
 _PLAIN = (pd.Index, pd.api.extensions.ExtensionArray, pd.api.extensions.ExtensionDtype)
 
 
@@ -46,10 +49,19 @@ class Column(np.ndarray):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__reduce__()
 
+    @property
+    def __array_priority__(self) -> float:  # type: ignore[override]
+        # A pandas timestamp would otherwise claim the arithmetic, and then decline it.
+        return pd.Timestamp.__array_priority__ + 1 if self.dtype.kind in "mM" else 0
+
     def __getattr__(self, name: str) -> Any:
+        if name in ("_typ", "_values") and self._categories is not None:
+            # By these, pandas's functions recognise a series, and so keep its categories' order.
+            return getattr(self._series(), name)
         if name.startswith("_") or self.ndim != 1:
             raise AttributeError(f"An array has no attribute {name!r}.")
-        return wrap(getattr(self._series(), name))
+        found = getattr(self._series(), name)
+        return partial(_call_on_copy, found) if isinstance(found, MethodType) else wrap(found)
 
     def __getitem__(self, key: Any) -> Any:
         values, index = np.asarray(self), self._index
@@ -78,6 +90,12 @@ class Column(np.ndarray):
     def copy(self, order: Any = "C") -> "Column":
         return _labelled(np.array(self), self._index, self._name, self._categories)
 
+    def dot(self, other: Any) -> Any:  # type: ignore[override]
+        return self @ other if np.ndim(other) else self * other
+
+    def round(self, *args: Any, **kwargs: Any) -> Any:
+        return _labelled(np.asarray(self).round(*args, **kwargs), self._index, self._name)
+
     def clip(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.keys() & {"lower", "upper"}:
             return _call(self._series().clip, *args, **kwargs)
@@ -99,6 +117,8 @@ class Column(np.ndarray):
             return NotImplemented
         for other in (x for x in inputs if isinstance(x, Column)):
             _refuse_reordered(self._index, other._index)
+        if ufunc in _ORDERINGS and self._categories is not None and self._categories.ordered:
+            return _call(ufunc, *inputs)
         result = getattr(ufunc, method)(*map(_bare, inputs), **_within(_bare, kwargs))
         is_entrywise = method == "__call__" and ufunc.signature is None
         if is_entrywise and isinstance(result, np.ndarray) and result.shape == self.shape:
@@ -114,13 +134,13 @@ def _labelled(values: np.ndarray, index: Any, name: Any, categories: Any = None)
 
 def _summary(name: str) -> Callable[..., Any]:
     def method(column: Column, *args: Any, **options: Any) -> Any:
-        if column.ndim != 1:
+        # NumPy's functions pass None for each option that they were not given.
+        given = {key: x for key, x in options.items() if x is not None}
+        if column._index is None or given.keys() & _NUMPY_OPTIONS:
             return getattr(np.asarray(column), name)(*args, **options)
-        # A column has one axis, so NumPy's own options can only change the result's shape.
-        keepdims = options.pop("keepdims", False)
-        options = {key: x for key, x in options.items() if key != "axis" and x is not None}
-        result = wrap(getattr(column._series(), name)(**options))
-        return np.reshape(result, 1) if keepdims else result
+        # A column has one axis, so there is nothing to choose.
+        given.pop("axis", None)
+        return wrap(getattr(column._series(), name)(**given))
 
     return method
 
@@ -168,7 +188,11 @@ class _Wrapped:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return wrap(getattr(self._inner, name))
+        found = getattr(self._inner, name)
+        return partial(self._call, found) if isinstance(found, MethodType) else wrap(found)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _call(method, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._inner, name, unwrap(value))
@@ -202,6 +226,10 @@ class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
         return cls(pd.DataFrame(columns, table.index).set_axis(table.columns, axis=1))
 
     @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
     def values(self) -> np.ndarray:
         return self.to_numpy()
 
@@ -212,6 +240,22 @@ class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
             dtype = np.result_type(*types) if all(t.kind in "biuf" for t in types) else None
         matrix = np.array(self._inner.to_numpy(dtype, **options), order="C")
         return as_array(matrix) if dtype is None else matrix
+
+    def _by_position(self, value: Any) -> Any:
+        """What one of pandas's functions made of a column, with the labels that it has lost."""
+        is_pandas = isinstance(value, pd.Series | pd.DataFrame)
+        if is_pandas and value.index.equals(pd.RangeIndex(len(self))):
+            return value.set_axis(self._inner.index)
+        return value
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if method.__name__ in _SUMMARIES and "keepdims" in kwargs:
+            return getattr(self.to_numpy(), method.__name__)(*args, **kwargs)
+        args, kwargs = _within(self._by_position, (args, kwargs))
+        return _call(method, *args, **kwargs)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, self._by_position(value))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -236,7 +280,10 @@ class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
             raise KeyError(f"The data frame has no column {key!r}. It has {names}.")
         if isinstance(key, tuple) and self._inner.columns.nlevels == 1:
             return self.to_numpy()[key]
-        return super().__getitem__(key)
+        is_numbers = isinstance(key, np.ndarray) and key.dtype.kind in "iu"
+        if is_numbers and self._inner.columns.inferred_type != "integer":
+            return self.iloc[key]
+        return super().__getitem__(self._by_position(key))
 
     def __contains__(self, name: Any) -> bool:
         return name in self._inner
@@ -267,6 +314,12 @@ class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
         return _call(getattr(ufunc, method), *inputs, **kwargs)
 
 
+# JAX's transformations take a frame for its matrix, and give back a plain array.
+jax.tree_util.register_pytree_node(
+    Frame, lambda x: ([x.to_numpy()], None), lambda _, parts: parts[0]
+)
+
+
 def _widened(series: pd.Series) -> Any:
     is_numeric = series.dtype.kind in "biuf" or series.dtype == object
     return as_array(series) if is_numeric else series.array.copy()
@@ -282,11 +335,22 @@ def _within(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _bare(value: Any) -> Any:
+    if isinstance(value, pd.Timestamp | pd.Timedelta) and getattr(value, "tz", None) is None:
+        return value.to_numpy()
     return np.asarray(value) if isinstance(value, Column) else value
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return wrap(function(*unwrap(args), **unwrap(kwargs)))
+
+
+def _call_on_copy(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("inplace"):
+        raise ValueError(
+            f"In a model, a series cannot be changed by {method.__name__}(inplace=True). Leave "
+            "that option out, and assign the result."
+        )
+    return _call(method, *args, **kwargs)
 
 
 def _wrap_one(value: Any) -> Any:
@@ -298,13 +362,13 @@ def _wrap_one(value: Any) -> Any:
     is_data = pd.api.types.is_scalar(value) or isinstance(value, _PLAIN)
     if type(value).__module__.startswith("pandas") and not is_data:
         return _Wrapped(value)
-    return partial(_call, value) if isinstance(value, MethodType) else value
+    return value
 
 
 def _unwrap_one(value: Any) -> Any:
-    if isinstance(value, Column) and value._index is not None:
-        return value._series()
-    return value._inner if isinstance(value, _Wrapped) else _bare(value)
+    if isinstance(value, Column):
+        return np.asarray(value) if value._index is None else value._series()
+    return value._inner if isinstance(value, _Wrapped) else value
 
 
 def wrap(value: Any) -> Any:

@@ -7,11 +7,14 @@ results depend on that number, an index is at fault; one that a mask hides is ha
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
@@ -23,6 +26,7 @@ from genbayes._model.rewriting import Rewriter
 _STAND_INS = (0.37, 0.81, -30.0, 30.0)
 # A negative index is moved this far down, to tell it from one that was never going to wrap.
 _WRAPPED = 2**30
+_DISTRIBUTIONS = str(Path(numpyro.distributions.__file__).parent)
 _SCATTERS = {"scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
 _INDEXING = {"gather", "dynamic_slice", *_SCATTERS}
 
@@ -55,11 +59,15 @@ class _WithStandIns(Rewriter):
     keeps_derivatives = False
 
     def step(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        # NumPyro's distributions count from the end on purpose, and check their own values.
+        if source_info_util.summarize(eqn.source_info).startswith(_DISTRIBUTIONS):
+            return Rewriter().step(eqn, operands)
         name, results = eqn.primitive.name, super().step(eqn, operands)
         if name == "add" and isinstance(eqn.invars[1], Literal):
             self.shifted[id(results[0])] = results[0], operands[0]
         elif name == "select_n" and self._wraps(operands[1], operands[-1]):
-            return [jnp.where(operands[1] < 0, operands[1] - _WRAPPED, results[0])]
+            mark = _WRAPPED if operands[1].dtype.itemsize >= 4 else 0
+            return [jnp.where(operands[1] < 0, operands[1] - mark, results[0])]
         elif name in _INDEXING and _is_number(results[0]) and results[0].size:
             check = {"gather": self._gather, "dynamic_slice": self._slice}.get(name, self._scatter)
             return [check(eqn, results[0], *operands).astype(results[0].dtype)]
@@ -69,7 +77,7 @@ class _WithStandIns(Rewriter):
         """Whether this is JAX's choice between i and i + n, for an i that is not a literal."""
         is_shifted = self.shifted.get(id(alternative), (None, None))[1] is index
         is_literal = np.ndim(index) == 0 and not isinstance(index, jax.core.Tracer)
-        return is_shifted and not is_literal and index.dtype in (np.int32, np.int64)
+        return is_shifted and not is_literal and index.dtype.kind == "i"
 
     def _outside(
         self, indexes: Any, shape: Sequence[int], axes: Sequence[int], is_strict: Sequence[bool]

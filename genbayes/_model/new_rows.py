@@ -1,8 +1,10 @@
 """The arguments of a prediction, set beside those of the fit: row by row, and column by column."""
 
+import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -21,10 +23,24 @@ def _by_name(call: Call) -> dict[Any, Any]:
     return {names[i] if i < len(names) else i: x for i, x in enumerate(call.args)} | call.kwargs
 
 
+def _is_record(value: Any) -> bool:
+    """Whether this is a dataclass that holds data, and not one such as a loss that is called."""
+    return is_dataclass(value) and hasattr(value, "__dict__") and not callable(value)
+
+
 def _combined(new: Call, old: Call, combine: Callable[[Any, Any], Any]) -> Call:
     """`new`, with `combine(value, fitted value)` in place of each value that the fit had too."""
 
     def within(value: Any, fitted: Any) -> Any:
+        if type(value) is type(fitted) and (
+            isinstance(value, SimpleNamespace) or _is_record(value)
+        ):
+            fields = within(*(copy_argument(dict(vars(x))) for x in (value, fitted)))
+            value = copy.copy(value)
+            vars(value).update(fields)
+            return value
+        if isinstance(value, Frame) and isinstance(fitted, dict):
+            value = dict(value.items())
         if isinstance(value, dict) and isinstance(fitted, dict):
             return type(value)({key: within(x, fitted.get(key)) for key, x in value.items()})
         is_container = isinstance(value, tuple | list) and not isinstance(value, TextList)
@@ -48,6 +64,12 @@ def _with_fitted_categories(values: pd.Series, fitted: pd.Series) -> pd.Series:
 def _conformed(value: Any, fitted: Any) -> Any:
     if isinstance(value, Column) and isinstance(fitted, Column):
         return Column.of(_with_fitted_categories(unwrap(value), unwrap(fitted)))
+    if isinstance(fitted, Frame) and isinstance(value, dict):
+        value = Frame.of(pd.DataFrame({key: x if np.ndim(x) else [x] for key, x in value.items()}))
+    if isinstance(fitted, Frame) and isinstance(value, Column):
+        # This is one row of a frame, if its labels are the frame's columns.
+        labels = [name for name in fitted.columns if name in value.index]
+        return value.loc[labels] if len(labels) == len(value) else value
     if not (isinstance(value, Frame) and isinstance(fitted, Frame)):
         return value
     new, old = unwrap(value), unwrap(fitted)
@@ -82,15 +104,19 @@ def lost_columns(new: Call, old: Call) -> list[Any]:
     return lost
 
 
-def _lengths(value: Any, fitted: Any) -> tuple[int, int] | None:
-    """How many rows the fit had and how many there are now, if these can be stacked."""
+def _lengths(value: Any, fitted: Any) -> tuple[int, int, int] | None:
+    """How many rows the fit had, how many there are now, and their axis; if they can be stacked."""
     if isinstance(value, Frame) and isinstance(fitted, Frame):
-        return len(fitted), len(value)
-    kinds = np.ndarray | jax.Array | Frame | TextList
-    if not (isinstance(value, kinds) and isinstance(fitted, kinds)):
+        return len(fitted), len(value), 0
+    if not isinstance(fitted, np.ndarray | jax.Array | Frame | TextList) or not np.ndim(fitted):
         return None
     old, new = np.shape(fitted), np.shape(value)
-    return (old[0], new[0]) if old and new and old[1:] == new[1:] else None
+    if new == old[1:]:
+        return old[0], 1, 0
+    if len(old) != len(new):
+        return None
+    changed = [axis for axis in range(len(old)) if old[axis] != new[axis]] or [0]
+    return (old[changed[0]], new[changed[0]], changed[0]) if len(changed) == 1 else None
 
 
 def row_counts(new: Call, old: Call, site_rows: set[int]) -> list[tuple[int, int]]:
@@ -98,7 +124,7 @@ def row_counts(new: Call, old: Call, site_rows: set[int]) -> list[tuple[int, int
     counts: dict[int, int] = {}
 
     def note(value: Any, fitted: Any) -> None:
-        if (lengths := _lengths(value, fitted)) and min(lengths):
+        if (lengths := _lengths(value, fitted)) and min(lengths[:2]):
             counts[lengths[0]] = max(counts.get(lengths[0], 0), lengths[1])
 
     _combined(new, old, note)
@@ -113,11 +139,17 @@ def rearranged(new: Call, old: Call, counts: tuple[int, int], rows: np.ndarray) 
     def take(value: Any, fitted: Any) -> Any:
         if isinstance(value, int | np.integer) and isinstance(fitted, int | np.integer):
             return len(rows) if (fitted, value) == counts else value
-        if _lengths(value, fitted) != counts:
+        if (lengths := _lengths(value, fitted)) is None or lengths[0] != counts[0]:
+            return value
+        if np.ndim(value) < np.ndim(fitted):
+            # A single row stands for all the new ones.
+            value = np.broadcast_to(value, (counts[1], *np.shape(value)))
+        elif lengths[1] != counts[1]:
             return value
         if isinstance(value, Frame | Column) and type(fitted) is type(value):
             return copy_argument(_stacked(unwrap(fitted), unwrap(value)).iloc[rows])
-        values = np.concatenate([np.asarray(fitted), np.asarray(value)])[rows]
+        both = np.concatenate([np.asarray(fitted), np.asarray(value)], lengths[2])
+        values = np.take(both, rows, lengths[2])
         if isinstance(value, Frame):
             return copy_argument(pd.DataFrame(values, columns=value.columns))
         if isinstance(value, Column):

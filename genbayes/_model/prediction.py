@@ -5,6 +5,7 @@ the others. That happens in NumPy, out of sight, so it is found by experiment: t
 once among the fitted rows and once among copies of themselves, and the fitted rows likewise.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -80,18 +81,23 @@ def _is_close(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _ends_agree(first: np.ndarray, second: np.ndarray, end: int, total: int) -> bool:
     """Whether two runs on `total` rows agree on the `end` rows that both begin and end with."""
-    longest = max(first.shape, default=0)
-    if first.shape != second.shape or longest > total + 1:
-        # These are not the rows that were given, but some selection or regrouping of them.
-        return True
-    same = _is_close(first, second)
+    if first.shape != second.shape:
+        return False
+    same, longest = _is_close(first, second), max(first.shape, default=0)
     if longest <= total - end:
-        # Something that all rows share must not move, unless it may be a shortened series.
-        return bool(same.all() or longest >= total - 2 * end)
+        return bool(same.all())
     same = np.moveaxis(same, np.argmax(same.shape), 0)
     # Lags shorten the series. A row at the edge reads its neighbour on one side only.
     count = min(longest - total, 0) + end
     return bool(np.all(same[:count] | same[-count:]))
+
+
+def _is_union(first: np.ndarray, second: np.ndarray, both: np.ndarray) -> bool:
+    """Whether a run on two sets of rows has the values of each alone, in whatever order."""
+    if first.shape == second.shape == both.shape:
+        return bool(np.all(_is_close(first, both) & _is_close(second, both)))
+    apart = np.sort(np.append(first, second))
+    return apart.size == both.size and bool(_is_close(apart, np.sort(both, None)).all())
 
 
 def _is_unmoved(alone: Forecast | Exception, joined: Forecast | Exception, total: int) -> bool:
@@ -117,20 +123,31 @@ def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[i
         stacked = new_rows.rearranged(call, target.call, counts, np.concatenate(rows))
         return _forecast(target, draw, stacked)
 
+    def predicted(*runs: Any) -> Iterator[tuple[np.ndarray, ...]]:
+        """The arrays behind the data sites, or behind all sites if those give nothing, by run."""
+        names = [site.name for site in target.sites if site.name in runs[0]] or runs[0]
+        return (
+            x for name in names for x in zip(*(run.get(name, ()) for run in runs), strict=False)
+        )
+
     def is_unaffected(rows: np.ndarray, others: np.ndarray) -> bool | None:
         """Whether `others` change nothing for `rows`; None if the model cannot run on so many."""
         mixed = on(rows, others, others, rows)
         alone = on(rows, np.resize(rows, 2 * len(others)), rows)
         if isinstance(mixed, Exception) or isinstance(alone, Exception):
             return None if isinstance(mixed, Exception) and isinstance(alone, Exception) else False
-        names = [site.name for site in target.sites if site.name in mixed] or mixed
-        pairs = (pair for n in names for pair in zip(mixed[n], alone.get(n, ()), strict=False))
-        return all(_ends_agree(*pair, len(rows), 2 * sum(counts)) for pair in pairs)
+        return all(_ends_agree(*x, len(rows), 2 * sum(counts)) for x in predicted(mixed, alone))
 
     stands_alone = is_unaffected(new, old)
     if stands_alone is None or (stands_alone and is_unaffected(old, new) is not False):
         return False
-    if stands_alone or not _is_unmoved(on(old), on(old, new), sum(counts)):
+    # The model may only have sorted, filtered or regrouped its rows.
+    runs = on(old), on(new), on(old, new)
+    if not any(isinstance(run, Exception) for run in runs) and all(
+        _is_union(*arrays) for arrays in predicted(*runs)
+    ):
+        return False
+    if not _is_unmoved(runs[0], runs[2], sum(counts)):
         raise ValueError(_READS_OTHER_ROWS)
     return True
 

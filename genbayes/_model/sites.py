@@ -93,8 +93,7 @@ class Call:
     @property
     def lengths(self) -> set[int]:
         """The numbers of rows that the arguments have."""
-        leaves = jax.tree.leaves([self.args, list(self.kwargs.values())], lambda x: type(x) is dict)
-        parts = [x for leaf in leaves for x in (leaf.values() if type(leaf) is dict else [leaf])]
+        parts = jax.tree.leaves([self.args, self.kwargs], lambda x: hasattr(x, "shape"))
         return {x.shape[0] for x in parts if getattr(x, "shape", ())}
 
     def run(

@@ -53,14 +53,14 @@ class Problem:
     def coupled_site(self) -> str | None:
         """A site whose rows read each other more widely than their dependence allows, if any."""
         target, z = self.target, self.sampler.starts[0]
-        if any(site.is_custom for site in target.sites):
+        if is_custom := any(site.is_custom for site in target.sites):
             for site, moved in zip(target.sites, target.once("coupling", z), strict=True):
                 if moved > 1e-9:
                     return site.name
         # A site may have fewer rows than the data that it pools, such as one for each event.
         rows = {site.rows.stop - site.rows.start for site in target.sites}
         lengths = rows | {length for length in target.call.lengths if length > min(rows)}
-        for reached in rows_reached(target.traced, lengths, z):
+        for reached in rows_reached(target.traced, lengths, z, is_custom):
             if not self.design.allows(reached := reached & (self.design.counts > 0)):
                 return max(target.sites, key=lambda site: reached[site.rows].sum()).name
         return None

@@ -2,6 +2,7 @@ import copy
 import pickle
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -184,6 +185,12 @@ def with_a_new_column(df):
         lambda df: df.drop(columns=["gap", "arm", "day"]).to_numpy(),
         lambda df: np.where((df.arm == "a") | ~df.sick, df.age.rank(), df.dose.values),
         lambda df: np.column_stack([df.age, np.sort(df.dose)]).std(0),
+        lambda df: pd.get_dummies(df.arm, drop_first=True).to_numpy(),
+        lambda df: pd.Categorical(df.arm).codes + 10 * pd.factorize(df.arm, sort=True)[0],
+        lambda df: df.arm.cat.as_ordered() > "b",
+        lambda df: df.assign(z=pd.get_dummies(df.dose)[4]).z,
+        lambda df: (df.day - df.day.min()) / np.timedelta64(2, "D"),
+        lambda df: standardised(df.age.round(-1)) * df.age.dot(df.dose),
         with_a_new_column,
     ],
 )
@@ -209,6 +216,19 @@ def test_a_series_is_still_an_array():
     assert sent[1].arm.cat.codes.tolist() == FRAME.arm.cat.codes.tolist()
 
 
+def test_a_frame_is_still_a_matrix():
+    def model(X):
+        b = numpyro.sample("b", dist.Normal().expand([2]))
+        centred = X - X.mean(axis=0, keepdims=True)
+        prediction = jax.vmap(lambda row: row @ b)(centred)[1:4] + X[np.arange(3)] @ b
+        gb.loss_factor("y", gb.losses.Squared(), prediction, obs=Y[:3])
+
+    frame = FRAME[["age", "dose"]]
+    np.testing.assert_allclose(
+        terms_at(model, [2, 3], frame), terms_at(model, [2, 3], frame.values)
+    )
+
+
 def test_columns_with_one_name_keep_their_places():
     def model(X):
         b = numpyro.sample("b", dist.Normal().expand([4]))
@@ -224,6 +244,7 @@ def test_columns_with_one_name_keep_their_places():
         (lambda df: df.age[0], "labels or positions"),
         (lambda df: df.age - df.age.sort_values(), "different orders"),
         (lambda df: df.rename(columns={"age": "size"}).size, "both a column"),
+        (lambda df: df.gap.dropna(inplace=True), "assign the result"),
         (lambda df: df.reshape(-1), "no column 'reshape'.*to_numpy"),
         (lambda df: df[["age", "arm"]], r"\['arm'\] are not numbers"),
     ],

@@ -85,6 +85,12 @@ def test_no_index_is_clamped_or_wrapped(look_up):
         check(WITH_A_GAP)
 
 
+def test_codes_that_the_model_makes_are_checked_in_any_width():
+    model = by_group(lambda e, labels: e[pd.Categorical(labels).codes])
+    with pytest.raises(ValueError, match="index -1 is out of bounds"):
+        gb.estimate(model, pd.Series(["a", None, "b"]))
+
+
 @pytest.mark.parametrize("look_up", [LOOK_UPS[0], lambda e, group: sum(e[g] for g in group)])
 def test_every_verb_checks_indexes(look_up, verb):
     with pytest.raises(ValueError, match=OVERRUN):
@@ -105,6 +111,7 @@ def test_every_verb_checks_indexes(look_up, verb):
         lambda e, group: scan(lambda c, t: (c, jnp.where(t > 0, e[t - 1], 0)), 0, group - 1)[1],
         lambda e, group: jnp.interp(e, TOY_DATA, TOY_DATA**2) + jnp.sort(e) + jnp.median(e),
         lambda e, group: jnp.repeat(e, jnp.array([2, 1, 0]), total_repeat_length=3),
+        lambda e, group: dist.transforms.ZeroSumTransform(1).inv(e).sum(),
         lambda e, group: jnp.linalg.solve(jnp.diag(2 + e**2) + 1, e),
     ],
 )

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -135,3 +137,46 @@ def test_a_density_that_cannot_be_simulated_says_so(obs):
 
     with pytest.raises(ValueError, match=r"\['x'\] cannot be simulated"):
         quickly(model, TOY_DATA).predict(obs)
+
+
+@dataclass
+class Table:
+    x: np.ndarray
+
+
+def centred(x):
+    return x - np.mean(x)
+
+
+@pytest.mark.parametrize(
+    ("transform", "fitted", "new"),
+    [
+        (centred, X, 9.0),
+        (lambda d: centred(d["x"]), pd.DataFrame({"x": X}), {"x": [9.0, 10]}),
+        (lambda d: centred(d["x"]), {"x": X}, pd.DataFrame({"x": [9.0, 10]})),
+        (lambda d: centred(d.x), Table(X), Table(np.array([9.0, 10]))),
+        (lambda d: centred(d[0]), np.stack([X, X]), np.ones((2, 3))),
+        (lambda x: centred(x[x < 50]), np.append(X, [60, 70]), [9.0, 10]),
+    ],
+)
+def test_a_summary_is_seen_however_the_rows_are_held(transform, fitted, new):
+    with pytest.raises(ValueError, match="depends on which other rows"):
+        quickly(line(transform), fitted, 2 * X).predict(new)
+
+
+@pytest.mark.parametrize("transform", [np.sort, lambda x: x[x < 50]])
+def test_a_model_may_sort_or_filter_its_rows(transform):
+    result, new = quickly(line(transform), X, 2 * X), np.array([4.0, 60, 1])
+    a, b = result.get_samples()["ab"].T[..., None]
+    np.testing.assert_allclose(result.predict(new)["y"], a + b * transform(new))
+
+
+def test_one_row_is_matched_like_many():
+    def model(label, X, y=None):
+        effect = numpyro.sample("effect", dist.Normal(0, 100).expand([3]))
+        mean = effect[np.unique(label, return_inverse=True)[1]] + X @ effect[:2]
+        gb.loss_factor("y", gb.losses.Squared(), mean, obs=y)
+
+    result = quickly(model, LABELS, pd.DataFrame({"u": X, "v": X**2}), EFFECTS)
+    found = result.predict("c", pd.Series({"v": 1.0, "u": 0.0}))["y"]
+    np.testing.assert_allclose(found.ravel(), result.get_samples()["effect"][:, 1:].sum(1))
