@@ -50,7 +50,7 @@ class Column(np.ndarray):
         return self.__reduce__()
 
     @property
-    def __array_priority__(self) -> float:  # type: ignore[override]
+    def __array_priority__(self) -> float:
         # A pandas timestamp would otherwise claim the arithmetic, and then decline it.
         return pd.Timestamp.__array_priority__ + 1 if self.dtype.kind in "mM" else 0
 

@@ -136,7 +136,9 @@ def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[i
         alone = on(rows, np.resize(rows, 2 * len(others)), rows)
         if isinstance(mixed, Exception) or isinstance(alone, Exception):
             return None if isinstance(mixed, Exception) and isinstance(alone, Exception) else False
-        return all(_ends_agree(*x, len(rows), 2 * sum(counts)) for x in predicted(mixed, alone))
+        return all(
+            _ends_agree(a, b, len(rows), 2 * sum(counts)) for a, b in predicted(mixed, alone)
+        )
 
     stands_alone = is_unaffected(new, old)
     if stands_alone is None or (stands_alone and is_unaffected(old, new) is not False):
