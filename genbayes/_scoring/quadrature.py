@@ -69,9 +69,7 @@ def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
         log_total = logsumexp(log_weights, axis=0)
         # With no normaliser to check against, a second rule of longer reach has to agree.
         log_expected = 0.0 if density.is_normalized else logsumexp(rule(1.7).log_weights, axis=0)
-        # JAX's betaln is good to about 1e-6, and so is a negative binomial's total.
-        tolerance = max(_tolerance(), 1e-5) if density.support.is_discrete else _tolerance()
-        complete = jnp.abs(log_total - log_expected) < tolerance
+        complete = is_complete(log_total - log_expected, density.support.is_discrete)
         return Quadrature(nodes, nan_unless(complete, log_weights - log_total))
 
 
@@ -123,13 +121,29 @@ def _tolerance() -> float:
     return 1e-6 if jnp.result_type(float) == jnp.float64 else 1e-3
 
 
-def _summation(q: Unnormalized, shape: tuple[int, ...], stretch: float) -> Quadrature:
+def is_complete(log_total: Array, is_discrete: bool) -> jax.Array:
+    """Whether nodes that hold this much probability have missed none to speak of."""
+    # JAX's betaln is good to about 1e-6, and so is a negative binomial's total.
+    return jnp.abs(log_total) < (max(_tolerance(), 1e-5) if is_discrete else _tolerance())
+
+
+def range_length(q: Unnormalized) -> float:
+    """How many values a discrete `q` can take; infinity if its parameters decide that."""
     lower, upper = map(as_floats, bounds(q.support))
-    length = np.inf if is_traced(lower, upper) else np.max(upper - lower) + 1
-    start = lower
-    if length > LONGEST_RANGE:
+    return np.inf if is_traced(lower, upper) else np.max(upper - lower) + 1
+
+
+def window_start(q: Unnormalized, length: int) -> jax.Array:
+    """The first of the `length` values of a discrete `q` that are nearest its mean."""
+    lower = as_floats(bounds(q.support)[0])
+    return jnp.fmax(lower, jnp.floor(jax.lax.stop_gradient(moment(q, "mean"))) - length // 2)
+
+
+def _summation(q: Unnormalized, shape: tuple[int, ...], stretch: float) -> Quadrature:
+    start, upper = map(as_floats, bounds(q.support))
+    if (length := range_length(q)) > LONGEST_RANGE:
         length = int(WINDOW * stretch)
-        start = jnp.fmax(lower, jnp.floor(jax.lax.stop_gradient(_mean(q))) - length // 2)
+        start = window_start(q, length)
     xp = namespace(start, upper)
     values = xp.broadcast_to(start, shape) + np.arange(length).reshape((-1,) + (1,) * len(shape))
     nodes = xp.minimum(values, upper).astype(int)
@@ -137,13 +151,13 @@ def _summation(q: Unnormalized, shape: tuple[int, ...], stretch: float) -> Quadr
     return Quadrature(jnp.asarray(nodes), log_weights)
 
 
-def _mean(q: Unnormalized) -> Array:
-    """The mean where NumPyro knows it and it is finite, and otherwise NaN."""
+def moment(q: Unnormalized, name: str) -> Array:
+    """The "mean" or "variance" where NumPyro knows it and it is finite, and otherwise NaN."""
     try:
-        mean = q.distribution.mean if isinstance(q, Normalized) else np.nan
+        value = getattr(q.distribution, name) if isinstance(q, Normalized) else np.nan
     except NotImplementedError:
         return np.nan
-    return jnp.where(jnp.isfinite(mean), mean, jnp.nan)
+    return jnp.where(jnp.isfinite(value), value, jnp.nan)
 
 
 def _integration(
