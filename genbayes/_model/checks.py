@@ -1,6 +1,8 @@
 """Points at which a target can be evaluated, or else an error that says which site is at fault."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import Any, NoReturn
 
 import jax
@@ -14,16 +16,25 @@ from genbayes._model.target import Target
 from genbayes._model.tracing import trace
 
 
-def usable_starts(target: Target, candidates: np.ndarray, count: int) -> np.ndarray:
-    """The first `count` candidates where the density and its gradient are finite."""
+def usable_starts(
+    target: Target,
+    candidates: np.ndarray,
+    count: int,
+    fallback: Callable[[], Iterable[np.ndarray]] = tuple,
+) -> np.ndarray:
+    """The first `count` candidates where the density and its gradient are finite.
+
+    If there are none, `fallback` is asked for more.
+    """
     every_row = jax.device_put(np.ones(target.num_rows))
-    starts = []
-    for z in candidates:
-        value, gradient, _ = target.probe(every_row, z, 1.0)
-        if np.isfinite(value) and np.isfinite(gradient).all():
-            starts.append(z)
-        if len(starts) == count:
-            break
+
+    def first_usable(points: Iterable[np.ndarray]) -> list[np.ndarray]:
+        usable = (
+            z for z in points if np.isfinite(np.r_[target.probe(every_row, z, 1.0)[:2]]).all()
+        )
+        return list(islice(usable, count))
+
+    starts = first_usable(candidates) or first_usable(fallback())
     if not starts:
         _explain_failure(target, candidates[0])
     return np.resize(starts, (count, target.size))
@@ -49,6 +60,30 @@ def check_gradients(target: Target, points: np.ndarray) -> None:
                     "such as gb.losses.Hinge() or gb.losses.Logistic(), and check that its "
                     "prediction depends on a parameter."
                 )
+
+
+def describe_undefined(target: Target, z: np.ndarray) -> str:
+    """Where and why the loss is not a number at `z`, which lies just downhill of a usable point."""
+    no_rows = jax.device_put(np.zeros(target.num_rows))
+    totals = target.probe(no_rows, z, 0.0)[2]
+    names = [
+        s.name for s, total in zip(target.sites, totals, strict=True) if not np.isfinite(total)
+    ]
+    what = f"The gradient of the loss at {[site.name for site in target.sites]} is NaN or infinite"
+    if names:
+        rows = first_rows(~np.isfinite(next(target.terms(z[None]))[0]))
+        what = f"The loss at {names} is NaN or infinite in {rows}"
+    values = ", ".join(
+        f"{name} = {np.array2string(value[0], precision=4, threshold=6)}"
+        for name, value in target.constrain(z[None], deterministic=False).items()
+    )
+    return (
+        f"{what} at {values}, and the loss is still falling as it gets there. Look for a logarithm "
+        "or a root of a negative number, an overflow, a scale that has shrunk to 0, an observation "
+        "outside a support that moves, or a distribution that the rule cannot sum or integrate. "
+        "Rewrite the loss so that it is finite there, or give the parameters priors whose "
+        "supports leave those values out."
+    )
 
 
 def _explain_failure(target: Target, z: np.ndarray) -> NoReturn:

@@ -30,24 +30,29 @@ Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 class Warp(NamedTuple):
     """The affine map through which the losses, but not the prior, see the parameters.
 
-    With `axes`, some rows of the identity, `matrix` acts on those coordinates alone.
+    With `axes`, some rows of the identity, `matrix` acts on those coordinates alone. With
+    `basis`, a matrix and its inverse, it acts in the coordinates of that matrix's columns.
     """
 
     centre: np.ndarray
     matrix: np.ndarray
     axes: np.ndarray | None = None
+    basis: tuple[np.ndarray, np.ndarray] | None = None
 
     def __call__(self, z: Any) -> Any:
         return self.centre + self.linear(z - self.centre)
 
     def linear(self, steps: Any) -> Any:
+        if self.basis is not None:
+            return steps @ self.basis[1].T @ self.matrix.T @ self.basis[0].T
         if self.axes is None:
             return steps @ self.matrix.T
         moved = steps @ self.axes.T
         return steps + (moved @ self.matrix.T - moved) @ self.axes
 
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
-        return self._replace(matrix=self.matrix.T).linear(gradient)
+        basis = self.basis and (self.basis[1].T, self.basis[0].T)
+        return self._replace(matrix=self.matrix.T, basis=basis).linear(gradient)
 
 
 class Tempering(NamedTuple):

@@ -10,7 +10,7 @@ from genbayes._rates.minimum import curvature_at, find_minimum
 from genbayes._rates.problem import Problem
 from genbayes._rates.refusals import NoEstimate, refuse_degenerate, refuse_few_units
 from genbayes._rates.structure import Structure
-from genbayes._sampling.whitening import on_spectrum, symmetric
+from genbayes._sampling.whitening import inverse_of, on_spectrum, symmetric
 
 _NO_VARIABILITY = 1e-9
 
@@ -34,7 +34,7 @@ class Godambe:
         return self.root @ self.whitened @ self.root.T
 
     def evidence(self, names: list[str]) -> xr.Dataset:
-        inverse, square = np.linalg.inv(self.root), ("parameter", "other_parameter")
+        inverse, square = inverse_of(self.root), ("parameter", "other_parameter")
         variables = {
             "estimate": ("parameter", self.z),
             "std_error": ("parameter", np.sqrt(np.diag(self.covariance))),
@@ -45,16 +45,17 @@ class Godambe:
 
 
 def godambe(problem: Problem, structure: Structure, rng: np.random.Generator) -> Godambe:
-    """The local minimum of the loss below the posterior's mode, and its H and J."""
+    """The lowest minimum of the loss that can be found, and its H and J."""
     target, design, size = problem.target, problem.design, problem.target.size
     if structure.is_entangled.any():
         raise NoEstimate(
             f"Without the prior, the data do not identify {target.sites_of(structure.is_entangled)}"
             ", so H is singular: they are hyperparameters, collinear with others, or more than "
             "the rows. Remove what is redundant, or use gb.fit(..., eta=gb.Sandwich()), which "
-            "keeps the prior."
+            "keeps the prior. A covariate that varies only past its twelfth digit is collinear "
+            "with an intercept: centre it."
         )
-    minimum = find_minimum(problem, structure.modes[0])
+    minimum = find_minimum(problem, structure.modes)
     eta, z, scale, _ = minimum
     u, simulate = target.row_gradients(z), problem.simulated_gradients(z, scale, rng)
     by_row = Design(design.counts).variability(u @ scale, simulate)

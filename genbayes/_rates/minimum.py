@@ -1,18 +1,42 @@
 """The minimum of the total loss, and its curvature there, whether it is smooth or kinked."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from genbayes._model.target import Objective
 from genbayes._rates.problem import Problem
-from genbayes._rates.refusals import refuse_degenerate, refuse_ties
-from genbayes._sampling.modes import Mode, minimise
-from genbayes._sampling.whitening import laplace_scale, on_spectrum, secant_curvature, symmetric
+from genbayes._rates.refusals import (
+    NoEstimate,
+    refuse_degenerate,
+    refuse_rounding,
+    refuse_ties,
+    refuse_undefined,
+)
+from genbayes._sampling.convergence import MAX_ROUNDING, proved_minimum, rounding
+from genbayes._sampling.modes import Mode, descend, minimise, undefined_below
+from genbayes._sampling.whitening import (
+    coordinate_widths,
+    laplace_scale,
+    on_spectrum,
+    secant_curvature,
+    symmetric,
+)
 
 # In standard errors. A narrower cloud crosses too few kinks; a wider one blurs the curvature.
 _CLOUD_WIDTH = 1.25
+# Each round descends, measures the curvature, and corrects the rate by several digits if need be.
+_MAX_ROUNDS = 16
+# In nats at the calibrated rate. A rival must gain this much, or the prior's choice stands.
+_DECISIVE_GAIN = 5
+# Where most rows are fitted exactly, a typical row is taken to cost this share of the mean.
+_LEAST_TYPICAL = 1e-3
+# Newton's method doubles its digits at each step, so this many finish a smooth descent.
+_NEWTON_STEPS = 3
+# In standard errors: the usual step of a difference of gradients, and the longest that is local.
+_FINE_STEP = 1e-3
+_LONGEST_STEP = 0.3
 
 
 class Minimum(NamedTuple):
@@ -27,15 +51,22 @@ class Minimum(NamedTuple):
     is_tied: bool = False
 
 
-def _kinks_crossed(problem: Problem, z: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """For each step, how many rows' losses bend between z − step and z + step."""
+def fine_step(z: np.ndarray, scale: np.ndarray) -> float:
+    """A short step, in columns of the scale, that rounding changes by little."""
+    return float(np.clip(rounding(z, scale).max() / _FINE_STEP, _FINE_STEP, _LONGEST_STEP))
+
+
+def _kinks_crossed(
+    problem: Problem, z: np.ndarray, noise: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """For each step, how many rows' losses bend, beyond their `noise`, within it of `z`."""
     counts, size = problem.design.counts, len(steps)
     points = np.vstack([z, np.stack([z + steps, z - steps], 1).reshape(2 * size, -1)])
     rows = (terms for batch in problem.target.terms(points) for terms in batch)
     middle, crossed = next(rows), []
     for after, before in zip(rows, rows, strict=True):
         change = counts @ np.nan_to_num(abs(after - middle) + abs(before - middle)) / counts.sum()
-        crossed.append(counts @ (abs(after + before - 2 * middle) > 0.01 * change))
+        crossed.append(counts @ (abs(after + before - 2 * middle) > 0.01 * change + noise))
     return np.array(crossed)
 
 
@@ -44,50 +75,127 @@ def _past_ties(problem: Problem, z: np.ndarray, scale: np.ndarray) -> np.ndarray
 
     With a rounded response, the tied rows alone would make the loss look infinitely curved.
     """
-    tied = _kinks_crossed(problem, z, 1e-6 * scale.T)
+    # A second difference holds four rounded losses, and its step must move them by far more.
+    noise = 4 * abs(problem.target.row_gradients(z)) @ np.spacing(abs(z))
+    step = max(1e-6, 30 * rounding(z, scale).max())
+    crossed = partial(_kinks_crossed, problem, z, noise)
+    tied = crossed(step * scale.T)
     # Any minimum of a kinked loss has as many rows on a kink as there are parameters.
     tied = np.where(tied > 2 * len(z) + 1, tied, 0)
-    if not tied.any() or np.any(
-        _kinks_crossed(problem, z, 1e-4 * scale.T) > 2 * tied + 2 * len(z) + 1
-    ):
+    if not tied.any() or np.any(crossed(100 * step * scale.T) > 2 * tied + 2 * len(z) + 1):
         return None
     wide = scale
     for _ in range(120):
-        is_short = _kinks_crossed(problem, z, wide.T) < 2 * tied
+        is_short = crossed(wide.T) < 2 * tied
         if not is_short.any():
             return None if wide is scale else wide
         wide = wide * np.where(is_short, np.sqrt(2), 1)
     refuse_ties(problem, tied.max() / problem.design.num_rows)
 
 
+def _polished(
+    loss: Objective, z: np.ndarray, scale: np.ndarray, curvature: np.ndarray
+) -> np.ndarray:
+    """Newton's steps, which go on where rounding hides any further fall in the loss."""
+    points, slopes = [z], [loss(z)[1] @ scale]
+    for _ in range(_NEWTON_STEPS):
+        points.append(points[-1] - scale @ np.linalg.solve(curvature, slopes[-1]))
+        slopes.append(loss(points[-1])[1] @ scale)
+    return points[np.nanargmin(np.linalg.norm(slopes, axis=1))]
+
+
+def _loss_at(problem: Problem, eta: float) -> Objective:
+    return problem.target.objective(problem.at(eta), prior=0)
+
+
+def _rate_of_typical_row(problem: Problem, z: np.ndarray) -> float:
+    """The rate at which the median row costs one nat, however large the losses of outliers are."""
+    losses = abs(next(problem.target.terms(z[None]))[0][problem.design.counts > 0])
+    return 1 / max(np.median(losses), _LEAST_TYPICAL * np.mean(losses))
+
+
+def _refuse(problem: Problem, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn:
+    """Say why the descent that ended at `z` found no minimum."""
+    loss = _loss_at(problem, 1)
+    if (beyond := undefined_below(loss, z)) is not None:
+        refuse_undefined(problem, beyond)
+    # Rounding also ends a descent towards infinity, but then the loss is no higher further on.
+    if is_blurred.any() and not loss(2 * z)[0] <= loss(z)[0]:
+        refuse_rounding(problem, is_blurred)
+    refuse_degenerate(problem, np.ones(len(z), bool))
+
+
 @np.errstate(all="ignore")
-def find_minimum(problem: Problem, start: Mode) -> Minimum:
-    """The local minimum below `start`, whatever the units of the loss and of the parameters."""
-    target, size = problem.target, problem.target.size
-    descend = partial(minimise, tolerance=1e-15, max_steps=300 + 60 * size)
-    eta, z = 1.0, start.z
-    scale = np.eye(size) / 10 if start.scale is None else start.scale
-    for _ in range(12):
-        loss = target.objective(problem.at(eta), prior=0)
-        z, value = descend(loss, z, scale)
+def _minimum_below(problem: Problem, z: np.ndarray) -> Minimum:
+    """The local minimum below `z`, whatever the units of the loss and of the parameters."""
+    target, size, counts = problem.target, problem.target.size, problem.design.counts
+    finish = partial(minimise, tolerance=1e-15, max_steps=300 + 60 * size)
+    # The first rate only takes out the loss's units: it makes the mean row cost one nat.
+    eta = counts.sum() / abs(_loss_at(problem, 1)(z)[0])
+    eta, is_curved, is_steady = eta if 0 < eta < np.inf else 1.0, False, False
+    for _ in range(_MAX_ROUNDS):
+        loss = _loss_at(problem, eta)
+        if not is_curved:
+            scale = np.diag(coordinate_widths(loss, z))
+        z, value = finish(loss, z, scale)
         scale, is_curved = laplace_scale(loss, z, scale)
-        z, lower = descend(loss, z, scale)
-        ratio = size / np.sum(problem.design.counts @ (eta * target.row_gradients(z) @ scale) ** 2)
-        if not np.isfinite(ratio) or np.any(np.linalg.norm(scale, axis=1) < 1e-13 * abs(z)):
+        noise = min(rounding(z, scale).sum(), MAX_ROUNDING)
+        z, lower = finish(loss, z, scale, noise=noise)
+        ratio = size / np.sum(counts @ (eta * target.row_gradients(z) @ scale) ** 2)
+        blur = rounding(z, scale)
+        is_steady = is_curved and value - lower < 1e-3 + noise
+        if not 0 < ratio < np.inf or (is_steady and blur.max() * np.sqrt(ratio) > MAX_ROUNDING):
             break
-        if is_curved and value - lower < 1e-3 and ratio > 0.5:
-            is_smooth = smooth_curvature(loss, z, scale) is not None
-            if not is_smooth and (wide := _past_ties(problem, z, scale)) is not None:
+        if is_steady and ratio > 0.5 and (proved := proved_minimum(loss, z, scale)) is not None:
+            z, curvature = proved, smooth_curvature(loss, proved, scale)
+            if curvature is not None:
+                z = _polished(loss, z, scale, curvature)
+            elif (finer := _rate_of_typical_row(problem, z)) > 2 * eta and ratio > 2:
+                # From far enough away, every row seems to be tied on one kink.
+                ratio = finer / eta
+            elif (wide := _past_ties(problem, z, scale)) is not None:
                 return Minimum(eta, z, wide / 2, is_tied=True)
             if ratio < 2:
                 return Minimum(eta, z, scale)
         eta, scale = eta * ratio, scale / np.sqrt(ratio)
-    refuse_degenerate(problem, np.ones(size, bool))
+    _refuse(problem, z, is_steady & (blur * np.sqrt(ratio) > MAX_ROUNDING))
+
+
+@np.errstate(all="ignore")
+def find_minimum(problem: Problem, modes: list[Mode]) -> Minimum:
+    """The lowest minimum of the loss below the posterior's modes and the sampler's guesses.
+
+    Among minima that the data cannot tell apart, it is the one below the best mode.
+    """
+    others = [mode.z for mode in modes[1:] if mode.scale is not None]
+    rivals = [*(z for z in others if modes[0].distance(z) > 1), *problem.sampler.guesses]
+    if modes[0].scale is None:
+        # That descent may have run out on to a plateau, from which no slope leads back.
+        rivals.append(problem.sampler.starts[0])
+    best, refusal = None, None
+    for z in [modes[0].z, *rivals]:
+        if best is not None:
+            loss = _loss_at(problem, best.eta)
+            bar = loss(best.z)[0] - _DECISIVE_GAIN
+            if not descend(loss, z, best.scale)[1] < bar:
+                continue
+        try:
+            found = _minimum_below(problem, z)
+        except NoEstimate as error:
+            refusal = refusal or error
+            continue
+        if best is None or loss(found.z)[0] < bar:
+            best = found
+    if best is None:
+        assert refusal is not None
+        raise refusal
+    return best
 
 
 def smooth_curvature(loss: Objective, z: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     """Lᵀ H L, unless it depends on the step that measures it, as at a kink."""
-    fine, coarse = (secant_curvature(loss, z, step * scale) / step**2 for step in (1e-3, 1e-2))
+    steps = fine_step(z, scale) * np.array([1, 10])
+    fine, coarse = (secant_curvature(loss, z, step * scale) / step**2 for step in steps)
     is_smooth = abs(fine - coarse).max() < 0.05 and np.linalg.eigvalsh(fine)[0] > 1e-3
     return fine if is_smooth else None
 
@@ -104,7 +212,7 @@ def _regressed_curvature(loss: Objective, z: np.ndarray, scale: np.ndarray) -> n
 def curvature_at(problem: Problem, minimum: Minimum, spread: np.ndarray) -> np.ndarray:
     """Lᵀ (eta · H) L, where L is the minimum's scale and `spread` is Lᵀ J L."""
     eta, z, scale, is_tied = minimum
-    loss = problem.target.objective(problem.at(eta), prior=0)
+    loss = _loss_at(problem, eta)
     if (curvature := smooth_curvature(loss, z, scale)) is not None:
         return curvature
     # A kinked loss is measured at the width that the calibrated posterior will have.

@@ -9,8 +9,11 @@ import xarray as xr
 from genbayes._rates.problem import Problem
 from genbayes._rates.refusals import WAY_OUT, NoEstimate
 from genbayes._sampling.draws import Draws
+from genbayes._sampling.sampler import LostInRounding
 
 _POINTS = 50
+# A first rate that is too high for the loss's units to be sampled is cut by this factor.
+_RETREAT = 1e-8
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,18 @@ def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndar
 
 
 def _iterate(problem: Problem, eta: float, rng: np.random.Generator) -> Pilot:
-    near = None
+    near, has_sampled = None, False
     for _ in range(30):
-        draws = problem.sampler.sample(
-            problem.at(eta), rng, num_samples=200, num_warmup=200, num_chains=2, near=near
-        )
+        try:
+            draws = problem.sampler.sample(
+                problem.at(eta), rng, num_samples=200, num_warmup=200, num_chains=2, near=near
+            )
+        except LostInRounding:
+            if has_sampled:
+                break
+            eta *= _RETREAT
+            continue
+        has_sampled = True
         ratios = _ratios(problem, draws, rng)
         if np.isnan(ratios).all():
             break

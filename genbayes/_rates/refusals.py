@@ -4,7 +4,9 @@ from typing import NoReturn
 
 import numpy as np
 
+from genbayes._model.checks import describe_undefined
 from genbayes._rates.problem import Problem
+from genbayes._sampling.convergence import CENTRE_OR_RESCALE
 
 WAY_OUT = "The prior still gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
 
@@ -19,6 +21,20 @@ def refuse_degenerate(problem: Problem, coordinates: np.ndarray) -> NoReturn:
         f"{problem.target.sites_of(coordinates)}: the estimate is on a boundary or at infinity, "
         "as under perfect separation, a zero variance or a loss unbounded below, or it fits its "
         f"rows exactly. {WAY_OUT}"
+    )
+
+
+def refuse_rounding(problem: Problem, coordinates: np.ndarray) -> NoReturn:
+    raise NoEstimate(
+        f"The standard error of {problem.target.sites_of(coordinates)} is lost in the rounding of "
+        "64-bit floats: the data vary only in their last digits, or the model fits its rows "
+        f"exactly. {CENTRE_OR_RESCALE} An exact fit has no standard error, so for one, fix eta."
+    )
+
+
+def refuse_undefined(problem: Problem, z: np.ndarray) -> NoReturn:
+    raise NoEstimate(
+        f"The search for a minimum was stopped. {describe_undefined(problem.target, z)}"
     )
 
 

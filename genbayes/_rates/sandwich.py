@@ -10,7 +10,7 @@ from genbayes._rates.pilot import pilot, spaced
 from genbayes._rates.problem import Choice, Problem, Selector
 from genbayes._rates.structure import Structure, structure_of
 from genbayes._sampling.nuts import FREE_WARP_SIZE
-from genbayes._sampling.whitening import on_spectrum, secant_curvature
+from genbayes._sampling.whitening import inverse_of, on_spectrum, secant_curvature
 
 _SQUARE = ("parameter", "other_parameter")
 _SEVERAL_MODES = (
@@ -46,12 +46,17 @@ class Sandwich(Selector):
         require_full_rank(problem, information.whitened)
         eta, root = information.eta, information.root
         inner = on_spectrum(lambda values: (eta * values) ** -0.5, information.whitened)
-        matrix = root @ inner @ np.linalg.inv(root)
+        inverse = inverse_of(root)
+        matrix = root @ inner @ inverse
         evidence = information.evidence(problem.target.names)
         evidence["widening"] = evidence["std_error"] * np.sqrt(eta) / np.linalg.norm(root, axis=1)
         evidence["adjustment"] = (_SQUARE, matrix)
         notices = (_SEVERAL_MODES,) * structure.has_rival_modes
-        return Choice(eta, evidence, notices, Warp(information.z, matrix))
+        warp = Warp(information.z, matrix)
+        # The product saves a compilation, but loses twice the digits that covariates share.
+        if not np.allclose(inverse @ (matrix @ root), inner, atol=1e-6):
+            warp = Warp(information.z, inner, basis=(root, inverse))
+        return Choice(eta, evidence, notices, warp)
 
 
 def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generator) -> Choice:

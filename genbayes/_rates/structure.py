@@ -14,6 +14,8 @@ MAX_GRADIENTS = 200_000_000
 # Fewer rows than this cannot measure a coordinate's spread: in a hierarchy, and outside one.
 _FEW_IN_HIERARCHY = 30
 _FEW = 15
+# Columns that differ by a smaller share than this have only four digits above their rounding.
+_COLLINEAR = 1e-12
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Structure:
         best, *others = self.modes
         return best.scale is not None and any(
             mode.scale is not None
-            and np.sum(np.linalg.solve(best.scale, mode.z - best.z) ** 2) > 25
+            and best.distance(mode.z) > 5
             and mode.log_mass > best.log_mass - 5
             for mode in others
         )
@@ -50,7 +52,7 @@ def _entangled(u: np.ndarray) -> np.ndarray:
     norms = np.linalg.norm(u, axis=0)
     triangle = np.linalg.qr(u / np.where(norms > 0, norms, 1), mode="r")
     _, singular, directions = np.linalg.svd(triangle)
-    null = directions[np.sum(singular > 1e-10) :]
+    null = directions[np.sum(singular > _COLLINEAR) :]
     return np.linalg.norm(null, axis=0) > 1e-6
 
 
@@ -68,11 +70,11 @@ def structure_of(problem: Problem) -> Structure:
     modes = [Mode(problem.sampler.starts[0], np.inf, None)]
     if target.size <= MAX_MODE_SIZE:
         modes = problem.sampler.find_modes(problem.at(1))
-    # A gradient can vanish by chance or by underflow at one point, but hardly at both.
+    # A gradient can vanish by chance or by underflow at one point, but hardly at all of these.
     touches, entangled = [], []
-    for z in (problem.sampler.starts[0], modes[0].z):
+    for z in (problem.sampler.starts[0], modes[0].z, *problem.sampler.guesses):
         u = np.nan_to_num(target.row_gradients(z), posinf=1, neginf=-1)[counts > 0]
         touches.append(counts[counts > 0] @ (u != 0))
         entangled.append(_entangled(u / np.maximum(abs(u).max(1, keepdims=True), 1e-300)))
     num_rows = problem.design.num_rows
-    return Structure(modes, min(entangled, key=np.sum), np.maximum(*touches), num_rows)
+    return Structure(modes, min(entangled, key=np.sum), np.max(touches, axis=0), num_rows)

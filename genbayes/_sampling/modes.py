@@ -6,9 +6,20 @@ import numpy as np
 from scipy import optimize
 
 from genbayes._model.target import Objective
-from genbayes._sampling.whitening import laplace_scale, stretch
+from genbayes._sampling.convergence import MAX_ROUNDING, proved_minimum, rounding
+from genbayes._sampling.whitening import coordinate_widths, inverse_of, laplace_scale, stretch
 
-_BOTTOMLESS = -1e30
+# Deeper than any true minimum, even of a score whose data are in units of 1e-30.
+_BOTTOMLESS = -1e100
+# While an energy is huge, its shape is measured over this share of it, well clear of rounding.
+_COARSE_SHARE = 1e-6
+# A descent that gains fewer nats than this has ended.
+_SMALL_GAIN = 0.1
+# Rounds of measuring and descending. Each coarse one gains several digits of the energy.
+_FINE_ROUNDS = 5
+_COARSE_ROUNDS = 15
+# A descent that NaN has stopped ends within these shares of its coordinates from the NaN.
+_WALL_DISTANCES = np.geomspace(1e-12, 1e-2, 11)
 
 
 class Mode(NamedTuple):
@@ -28,20 +39,43 @@ class Mode(NamedTuple):
         # A funnel falls linearly in log scale, and so underflows long before this depth.
         return self.scale is None and self.value < -1e9
 
+    @property
+    def is_lost_in_rounding(self) -> bool:
+        """Whether the posterior is too narrow, or its energy too large, for floats to follow."""
+        if self.scale is None:
+            return False
+        return max(rounding(self.z, self.scale).max(), np.spacing(abs(self.value))) > MAX_ROUNDING
+
+    def distance(self, z: np.ndarray) -> float:
+        """How many standard deviations away a point is."""
+        if self.scale is None:
+            return np.inf
+        return float(np.linalg.norm(inverse_of(self.scale) @ (z - self.z)))
+
 
 @np.errstate(all="ignore")
 def minimise(
-    objective: Objective, z: np.ndarray, scale: np.ndarray, *, tolerance: float, max_steps: int
+    objective: Objective,
+    z: np.ndarray,
+    scale: np.ndarray,
+    *,
+    tolerance: float,
+    max_steps: int,
+    noise: float = 0.0,
 ) -> tuple[np.ndarray, float]:
     """BFGS from `z`, with `scale` as its first guess at the width.
 
     SciPy's versions need a point of small slope on each line, and stall at the first kink.
     This one asks only that the slope rise (the weak Wolfe condition), and converges on kinks.
+    It moves only along the columns of `scale`, and keeps its curvature in their coordinates,
+    because L Lᵀ would lose twice the digits that collinear covariates share. A step may raise
+    the value by its rounding `noise`, which would otherwise hold the descent on the first kink.
     """
     value, gradient = objective(z)
-    inverse = scale @ scale.T
+    inverse = np.eye(scale.shape[1])
     for iteration in range(max_steps):
-        direction = -inverse @ gradient
+        whitened = -inverse @ (gradient @ scale)
+        direction = scale @ whitened
         slope = gradient @ direction
         if not slope < -tolerance or value < _BOTTOMLESS:
             break
@@ -51,7 +85,7 @@ def minimise(
         for _ in range(60):
             new_value, new_gradient = objective(z + length * direction)
             new_slope = new_gradient @ direction
-            if not (new_value <= value + 1e-4 * length * slope and np.isfinite(new_slope)):
+            if not (new_value <= value + noise + 1e-4 * length * slope and np.isfinite(new_slope)):
                 high = length
             elif new_slope < 0.9 * slope and new_value > _BOTTOMLESS:
                 low = length
@@ -63,9 +97,9 @@ def minimise(
                 z = z + low * direction
                 value = objective(z)[0]
             break
-        step, change = length * direction, new_gradient - gradient
-        stalled = value - new_value <= 1e-15 * abs(value)
-        z, value, gradient = z + step, new_value, new_gradient
+        step, change = length * whitened, (new_gradient - gradient) @ scale
+        stalled = abs(value - new_value) <= 1e-15 * abs(value)
+        z, value, gradient = z + length * direction, new_value, new_gradient
         if stalled:
             break
         moved, curvature = inverse @ change, step @ change
@@ -89,19 +123,66 @@ def is_bottomless(objective: Objective, z: np.ndarray) -> bool:
     return bottom.fun < -1e9 * max(1, abs(objective(z)[0]) / 1e6)
 
 
-def find_mode(objective: Objective, z: np.ndarray) -> Mode:
-    """The local minimum below `z`, and the width there."""
+@np.errstate(all="ignore")
+def undefined_below(objective: Objective, z: np.ndarray) -> np.ndarray | None:
+    """A point just downhill of `z` where the objective is NaN or infinite, if there is one."""
+    value, gradient = objective(z)
+    if not value > _BOTTOMLESS:
+        return None
+    sizes = np.maximum(abs(z), 1)
+    downhill = -gradient * sizes**2 / np.linalg.norm(gradient * sizes)
+    for point in z + np.outer(_WALL_DISTANCES, downhill) if np.isfinite(downhill).all() else ():
+        lower, slope = objective(point)
+        if not (np.isfinite(lower) and np.isfinite(slope).all()):
+            return point
+        if slope @ downhill >= 0:
+            break
+    return None
+
+
+def _in_units(objective: Objective, unit: float) -> Objective:
+    def divided(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective(z)
+        return value / unit, gradient / unit
+
+    return divided
+
+
+def _approach(objective: Objective, z: np.ndarray) -> Mode:
+    """Descend until the energy is of a size at which one nat can be seen, or falls no further."""
     z, value = descend(objective, z, None)
-    scale = np.eye(len(z)) / 10
-    for _ in range(5):
+    for _ in range(_COARSE_ROUNDS):
+        if not (1 < (unit := _COARSE_SHARE * abs(value)) < np.inf and value > _BOTTOMLESS):
+            break
+        coarse = _in_units(objective, unit)
+        scale, is_curved = laplace_scale(coarse, z, np.diag(coordinate_widths(coarse, z)))
+        z, before = descend(coarse, z, scale)[0], value
+        value = objective(z)[0]
+        if not before - value > _SMALL_GAIN * unit:
+            return Mode(z, value, scale / np.sqrt(unit) if is_curved else None)
+    return Mode(z, value, None)
+
+
+@np.errstate(all="ignore")
+def find_mode(objective: Objective, z: np.ndarray) -> Mode:
+    """The local minimum below `z`, and the width there, in whatever units and offsets."""
+    z, value, scale = rough = _approach(objective, z)
+    if rough.is_lost_in_rounding or not value > _BOTTOMLESS:
+        return rough
+    if scale is None:
+        scale = np.diag(coordinate_widths(objective, z))
+    for _ in range(_FINE_ROUNDS):
         scale, is_curved = laplace_scale(objective, z, scale)
-        if np.any(np.linalg.norm(scale, axis=1) < 1e-13 * abs(z)):
+        if rounding(z, scale).max() > MAX_ROUNDING:
             break
         # A badly scaled descent stops early, so go on now that the scale is known.
         before = value
         z, value = descend(objective, z, scale)
-        if not before - value > 0.1:
-            return Mode(z, value, scale if is_curved else None)
+        if not before - value > _SMALL_GAIN:
+            if not is_curved:
+                break
+            if (proved := proved_minimum(objective, z, scale)) is not None:
+                return Mode(proved, objective(proved)[0], scale)
     return Mode(z, value, None)
 
 

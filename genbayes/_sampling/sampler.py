@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from genbayes._model.checks import describe_undefined
 from genbayes._model.target import Objective, Target, Tempering
 from genbayes._sampling import modes
 from genbayes._sampling.adaptation import (
@@ -16,11 +17,12 @@ from genbayes._sampling.adaptation import (
     rewhiten,
     warmup_windows,
 )
+from genbayes._sampling.convergence import CENTRE_OR_RESCALE, MAX_ROUNDING
 from genbayes._sampling.draws import Draws, Ensemble, salvage, stack
 from genbayes._sampling.keys import new_seed
 from genbayes._sampling.modes import Mode
 from genbayes._sampling.nuts import Chain, Leg, Nuts, Path
-from genbayes._sampling.whitening import stretch
+from genbayes._sampling.whitening import coordinate_widths, stretch
 from genbayes._sampling.workers import Interrupted, Workers, in_background
 
 # Past these sizes, a mode with its curvature and a dense scale cost more than they save.
@@ -29,6 +31,12 @@ MAX_DENSE_SIZE = 400
 MAX_DWARFED_SIZE = 2_000
 # The most parameters for which a user may ask for a dense scale.
 MAX_DENSE_MASS = 5_000
+# A place that is this many nats less probable than another holds no mass beside it.
+_NEGLIGIBLE = 10
+
+
+class LostInRounding(ValueError):
+    """Floating point cannot follow the posterior at this rate."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Sampler:
     starts: np.ndarray
     target_accept_prob: float | None
     dense_mass: bool | None
+    # Points from the prior and the data, for a loss whose minimum `starts` might not lead to.
+    guesses: tuple[np.ndarray, ...] = ()
 
     @property
     def target(self) -> Target:
@@ -69,7 +79,7 @@ class Sampler:
         in_background(partial(self.nuts.run, Tempering(np.ones(self.target.num_rows))), leg)
 
     def find_modes(self, tempering: Tempering) -> list[Mode]:
-        """The minimum below each start. The best true one comes first."""
+        """The minimum below each start and each promising guess, with the best true one first."""
         objective = self.target.objective(tempering)
         if tempering.warp is not None:
             # A warp is fitted to one mode, and would misplace any other.
@@ -80,12 +90,37 @@ class Sampler:
             known = found[0]
             if known.scale is not None:
                 z, value = modes.descend(objective, start, known.scale)
-                if np.sum(np.linalg.solve(known.scale, z - known.z) ** 2) < 1:
+                if known.distance(z) < 1:
                     found.append(Mode(z, max(value, known.value), known.scale))
                     continue
                 start = z
             found.append(modes.find_mode(objective, start))
-        return sorted(found, key=lambda mode: (mode.scale is None, mode.value))
+        for guess in self.guesses:
+            best = min(found, key=_rank)
+            z, value = modes.descend(objective, guess, None)
+            is_known = any(mode.distance(z) < 1 for mode in found)
+            if not is_known and (value < best.value + _NEGLIGIBLE or best.ran_away):
+                found += [mode for mode in [modes.find_mode(objective, z)] if not mode.ran_away]
+        return sorted(found, key=_rank)
+
+    def _better_start(self, tempering: Tempering) -> np.ndarray | None:
+        """A guess that fits the data far better than the place to which the starts descend."""
+        if not self.guesses or tempering.warp is not None:
+            return None
+        energy, loss = (self.target.objective(tempering, prior=prior) for prior in (1, 0))
+        best = min([self.starts[0], *self.guesses], key=lambda z: energy(z)[0])
+        reached = modes.descend(energy, self.starts[0], None)[0]
+        return best if loss(best)[0] < loss(reached)[0] - _NEGLIGIBLE - len(best) else None
+
+    def _is_lost_in_rounding(self, tempering: Tempering, mode: Mode) -> bool:
+        if mode.scale is not None:
+            return mode.is_lost_in_rounding
+        # The neck of a funnel is too narrow as well, but holds no mass. The prior makes that neck,
+        # or else a loss that can fit every row exactly, as with a latent variable for each.
+        if self.target.size >= np.count_nonzero(tempering.weights) or mode.ran_away:
+            return False
+        widths = coordinate_widths(self.target.objective(tempering, prior=0), mode.z, flat=np.inf)
+        return bool(np.any(np.spacing(abs(mode.z)) > MAX_ROUNDING * widths))
 
     def start(self, tempering: Tempering, num_chains: int, rng: np.random.Generator) -> Ensemble:
         """Chains round the modes if those are typical of the posterior, else at the starts."""
@@ -93,6 +128,8 @@ class Sampler:
         found = self.find_modes(tempering) if size <= MAX_MODE_SIZE else []
         if found and all(mode.ran_away for mode in found):
             self._refuse_runaway()
+        if found and self._is_lost_in_rounding(tempering, found[0]):
+            self._refuse_rounding()
         is_unbounded = any(mode.ran_away for mode in found)
         best, accept_prob = (
             found[0] if found else None,
@@ -105,11 +142,30 @@ class Sampler:
         ):
             chains = _round_modes(objective, found, num_chains, rng)
             return Ensemble(chains, self._as_scale(best.scale), accept_prob, best)
+        if (guess := self._better_start(tempering)) is not None:
+            widths = coordinate_widths(objective, guess)
+            chains = [_near(objective, guess, widths, 0.1, rng) for _ in range(num_chains)]
+            return Ensemble(chains, self._as_scale(widths), accept_prob)
         starts = self.starts if tempering.warp is None else tempering.warp.centre
         chains = [Chain(z, 0.1) for z in np.resize(starts, (num_chains, size))]
         slopes = np.median([abs(objective(z)[1]) for z in self.starts], axis=0)
         scale = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
         return Ensemble(chains, self._as_scale(scale), accept_prob)
+
+    def _unstuck(
+        self, tempering: Tempering, ensemble: Ensemble, rng: np.random.Generator
+    ) -> Ensemble:
+        """A fresh start, if chains carried over from another posterior have missed the mass."""
+        if not self.guesses or tempering.warp is not None:
+            return ensemble
+        objective = self.target.objective(tempering)
+        bar = min(objective(chain.z)[0] for chain in ensemble.chains)
+        bar -= _NEGLIGIBLE + self.target.size
+        if not any(objective(guess)[0] < bar for guess in self.guesses):
+            return ensemble
+        fresh = self.start(tempering, len(ensemble.chains), rng)
+        # The neck of a funnel is lower still, and holds no mass.
+        return ensemble if fresh.mode is None else fresh
 
     def advance(
         self,
@@ -135,6 +191,7 @@ class Sampler:
         on_steps: Callable[[int], Any] = lambda count: None,
     ) -> Ensemble:
         """Adapt the scale and the step size, for at most `steps` steps."""
+        ensemble = self._unstuck(tempering, ensemble, rng)
         advance = partial(self.advance, tempering, rng=rng, tune=True, on_steps=on_steps)
         *windows, last = warmup_windows(steps, first=8 if ensemble.mode is None else 25)
         for index, length in enumerate(windows):
@@ -178,6 +235,8 @@ class Sampler:
         draws = stack(paths, ensemble)
         mode = ensemble.mode if near is None else None
         self.check_stayed(tempering, draws.flat, draws.statistics, mode)
+        if np.spacing(abs(draws.statistics["potential_energy"]).min()) > MAX_ROUNDING:
+            self._refuse_rounding()
         return draws
 
     def sample_prior(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -208,6 +267,22 @@ class Sampler:
         if is_lost:
             self._refuse_runaway()
 
+    def cut_off_notices(self, tempering: Tempering, draws: Draws) -> list[str]:
+        """A notice if chains diverged against a place where the falling loss stops being finite."""
+        if not draws.statistics["diverging"].any() or self.target.size > MAX_MODE_SIZE:
+            return []
+        objective = self.target.objective(tempering)
+        lowest = draws.flat[np.argmin(draws.statistics["potential_energy"])]
+        beyond = modes.undefined_below(objective, modes.descend(objective, lowest, None)[0])
+        # A wall that the draws never came near cuts nothing off.
+        if beyond is None or np.any(abs(beyond - lowest) > np.ptp(draws.flat, axis=0)):
+            return []
+        beyond = beyond if tempering.warp is None else tempering.warp(beyond)
+        # In the neck of a funnel it is the prior that underflows, and not the loss.
+        if np.isfinite(self.target.objective(Tempering(tempering.weights), prior=0)(beyond)[0]):
+            return []
+        return [f"The posterior is cut off. {describe_undefined(self.target, beyond)}"]
+
     def _refuse_runaway(self) -> NoReturn:
         raise ValueError(
             f"The posterior is improper: the total loss at {[s.name for s in self.target.sites]} "
@@ -216,15 +291,32 @@ class Sampler:
             "away from 0 in its prior, add rows, or use a loss or rule that is bounded below."
         )
 
+    def _refuse_rounding(self) -> NoReturn:
+        raise LostInRounding(
+            "The posterior is lost in the rounding of 64-bit floats: it is narrower than the last "
+            "digit of a parameter, or the total loss is so large that a change of one nat does not "
+            f"show. {CENTRE_OR_RESCALE} If the loss is in large units, lower eta, or let "
+            "eta=gb.Sandwich() choose it."
+        )
+
+
+def _rank(mode: Mode) -> tuple[bool, float]:
+    return mode.scale is None, mode.value
+
+
+def _near(
+    objective: Objective, z: np.ndarray, scale: Any, step_size: float, rng: np.random.Generator
+) -> Chain:
+    """A chain that starts one random step from `z`, unless that step ends somewhere improbable."""
+    moved = z + stretch(scale, rng.normal(size=len(z)))
+    is_near = 0 <= objective(moved)[0] - objective(z)[0] < _NEGLIGIBLE + len(z)
+    return Chain(moved if is_near else z, step_size)
+
 
 def _round_modes(
     objective: Objective, found: list[Mode], num_chains: int, rng: np.random.Generator
 ) -> list[Chain]:
     """Chains keep to their own modes, so that R-hat can tell of them, unless those hold no mass."""
-    massive = [mode for mode in found if mode.log_mass > found[0].log_mass - 10]
-    chains, size = [], len(found[0].z)
-    for mode in (massive * num_chains)[:num_chains]:
-        z = mode.z + stretch(mode.scale, rng.normal(size=size))
-        near = 0 <= objective(z)[0] - mode.value < 10 + size
-        chains.append(Chain(z if near else mode.z, size**-0.25))
-    return chains
+    massive = [mode for mode in found if mode.log_mass > found[0].log_mass - _NEGLIGIBLE]
+    chosen, step_size = (massive * num_chains)[:num_chains], len(found[0].z) ** -0.25
+    return [_near(objective, mode.z, mode.scale, step_size, rng) for mode in chosen]

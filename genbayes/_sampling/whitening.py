@@ -10,7 +10,17 @@ import numpy as np
 
 from genbayes._model.target import Objective
 
-_MAX_GROWTH = 10.0
+# A direction with less whitened curvature than this is flat so far, and is widened tenfold.
+_FLAT = 0.01
+# Collinear covariates need one widening for each digit that they share, of the 16 in a float.
+_MAX_WIDENINGS = 16
+_MAX_CORRECTIONS = 8
+# The search for one coordinate's width: its first guess, its longest jump, and when it stops.
+_USUAL_WIDTH = 0.1
+_MAX_JUMP = 1e6
+_CLOSE_ENOUGH = 4
+_WIDEST = 1e50
+_WIDTH_TRIES = 16
 
 
 def stretch(scale: Any, u: Any) -> Any:
@@ -28,11 +38,51 @@ def on_spectrum(function: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray
     return (vectors * function(values)) @ vectors.T
 
 
+def inverse_of(scale: np.ndarray) -> np.ndarray:
+    """L⁻¹. The units of the rows are taken out first, because they would mislead the pivoting."""
+    units = np.linalg.norm(scale, axis=1)
+    return np.linalg.inv(scale / units[:, None]) / units
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _secants(objective: Objective, z: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Row k is the whitened change in the gradient along column k of the scale."""
+    change = [objective(z + step)[1] - objective(z - step)[1] for step in scale.T]
+    return np.array(change) @ scale / 2
+
+
+@np.errstate(invalid="ignore", over="ignore")
 def secant_curvature(objective: Objective, z: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Lᵀ H L, from the gradients one column of L to either side. It sees across kinks."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        change = [objective(z + step)[1] - objective(z - step)[1] for step in scale.T]
-        return symmetric(np.array(change) @ scale / 2)
+    return symmetric(_secants(objective, z, scale))
+
+
+@np.errstate(all="ignore")
+def _width_along(objective: Objective, z: np.ndarray, axis: np.ndarray) -> float:
+    step, short, long = max(_USUAL_WIDTH, np.spacing(abs(z @ axis))), 0.0, np.inf
+    for _ in range(_WIDTH_TRIES):
+        bend = abs(_secants(objective, z, step * axis[:, None])[0, 0])
+        if 1 / _CLOSE_ENOUGH < bend < _CLOSE_ENOUGH:
+            return step
+        short, long = (step, long) if bend < 1 else (short, step)
+        if long < 2 * short or step > _WIDEST:
+            break
+        if short and long < np.inf:
+            step = np.sqrt(short * long)
+        else:
+            step *= np.clip(np.nan_to_num(bend**-0.5), 1 / _MAX_JUMP, _MAX_JUMP)
+    return short if short and long < np.inf else long
+
+
+def coordinate_widths(
+    objective: Objective, z: np.ndarray, flat: float = _USUAL_WIDTH
+) -> np.ndarray:
+    """The step in each coordinate alone over which the objective bends by about half a nat.
+
+    This finds the units of the coordinates. One in which the objective never bends gets `flat`.
+    """
+    widths = np.array([_width_along(objective, z, axis) for axis in np.eye(len(z))])
+    return np.where(np.isfinite(widths), widths, flat)
 
 
 def laplace_scale(
@@ -42,18 +92,22 @@ def laplace_scale(
 
     Measuring at the posterior's own width serves kinked losses, and compiles no Hessian.
     """
-    found = None
-    for _ in range(8):
-        curvature = secant_curvature(objective, z, scale)
-        if not np.isfinite(curvature).all():
-            scale = scale / _MAX_GROWTH**2
-            continue
-        values, vectors = np.linalg.eigh(curvature)
-        # A flat stretch or an exponential wall misleads a secant, so the steps are bounded.
-        scale = scale @ (vectors / np.sqrt(np.clip(abs(values), _MAX_GROWTH**-2, _MAX_GROWTH**4)))
-        if values[0] > _MAX_GROWTH**-2:
-            found = scale
-        if abs(values).min() > 0.6 and abs(values).max() < 1.6:
+    found, corrections = None, 0
+    for _ in range(_MAX_CORRECTIONS + _MAX_WIDENINGS):
+        secants = _secants(objective, z, scale)
+        if np.isfinite(secants).all():
+            # Unlike an eigenvector, a singular vector finds a flat direction exactly across kinks.
+            _, values, vectors = np.linalg.svd(secants)
+            # A flat stretch or an exponential wall misleads a secant, so the steps are bounded.
+            scale = scale @ (vectors.T / np.sqrt(np.clip(values, _FLAT, _FLAT**-2)))
+            if np.linalg.eigvalsh(symmetric(secants))[0] > _FLAT:
+                found = scale
+            if values[-1] > 0.6 and values[0] < 1.6:
+                break
+            corrections += values[-1] > _FLAT or values[0] > 1 / _FLAT
+        else:
+            scale, corrections = scale * _FLAT, corrections + 1
+        if corrections == _MAX_CORRECTIONS:
             break
     return (scale, False) if found is None else (found, True)
 

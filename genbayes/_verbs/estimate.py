@@ -10,12 +10,12 @@ import pandas as pd
 from genbayes._model.dependence import Dependence
 from genbayes._model.target import entry_names
 from genbayes._rates.godambe import godambe, require_full_rank
+from genbayes._rates.minimum import fine_step
 from genbayes._rates.structure import structure_of
 from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
+from genbayes._sampling.whitening import inverse_of
 from genbayes._verbs.preparation import prepare
-
-_STEP = 1e-3
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,8 +67,8 @@ def estimate(
 
     The covariance is H⁻¹JH⁻¹ (Parry 2014, equations 2 and 3), times the small-sample factor
     G / (G − 1) · (n − 1) / (n − d) for n observed numbers, G independent units and d parameters.
-    The priors give only the supports, and the choice among local minima. The arguments are those
-    of `gb.fit`.
+    The priors give only the supports, places to start, and the choice among local minima that fit
+    about equally well. The arguments are those of `gb.fit`.
 
     Examples
     --------
@@ -99,15 +99,18 @@ def estimate(
     # The delta method, by central differences along a square root of the covariance.
     z, size = information.z, target.size
     root = information.root @ np.linalg.cholesky(information.whitened)
-    values = target.constrain(np.vstack([z, z + _STEP * root.T, z - _STEP * root.T]))
+    steps = fine_step(z, root) * root.T
+    values = target.constrain(np.vstack([z, z + steps, z - steps]))
+    # Rounding changes the steps, so the differences are divided by the steps that were taken.
+    per_step = np.linalg.inv(((z + steps) - (z - steps)) @ inverse_of(root).T)
     slopes = {
-        name: np.subtract(x[1 : size + 1], x[size + 1 :], dtype=float) / (2 * _STEP)
+        name: np.tensordot(per_step, np.subtract(x[1 : size + 1], x[size + 1 :], dtype=float), 1)
         for name, x in values.items()
     }
     own_scale = [
         (slopes[site.name].reshape(size, -1).T, root[site.span]) for site in target.latents
     ]
-    inverse = np.linalg.inv(np.vstack([a if a.shape == b.shape else b for a, b in own_scale]))
+    inverse = inverse_of(np.vstack([a if a.shape == b.shape else b for a, b in own_scale]))
     return Estimate(
         params={name: x[0] for name, x in values.items()},
         std_errors={name: np.linalg.norm(slope, axis=0) for name, slope in slopes.items()},

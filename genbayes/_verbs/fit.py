@@ -151,6 +151,7 @@ def fit(
             f"{len(draws.z)} of {num_chains} chains. Fit again for the rest."
         )
 
+    notices += problem.sampler.cut_off_notices(tempering, draws)
     values = target.constrain(draws.flat)
     record = Record(
         model=getattr(model, "__name__", type(model).__name__),

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpyro.infer import init_to_sample
 
 from genbayes._model.arguments import check_indexes
 from genbayes._model.building import build_target
@@ -18,6 +20,7 @@ from genbayes._model.simulation import random_keys
 from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
 from genbayes._rates.problem import Problem, check_count
+from genbayes._sampling.guesses import find_guesses
 from genbayes._sampling.nuts import Nuts
 from genbayes._sampling.sampler import MAX_DENSE_MASS, Sampler
 from genbayes._sampling.workers import Workers
@@ -41,6 +44,10 @@ def _check_size(target: Target, num_draws: int, dense_mass: bool | None) -> None
     data = {site.name for site in target.sites}
     sizes = {name: prod(axes.shape) for name, axes in target.axes.items() if name not in data}
     check_stored(num_draws, sizes, "Lower num_samples, or do not record that site.")
+
+
+def _prior_draws(target: Target, rng: np.random.Generator) -> np.ndarray:
+    return strategy_points(target, init_to_sample, random_keys(rng, _TRIES))
 
 
 def prepare(
@@ -78,12 +85,16 @@ def prepare(
     if num_draws and executor is None:
         sampler.compile_ahead()
     # Large covariates can overflow at all of these points, so the later ones close in on 0.
-    candidates *= np.minimum(1, np.geomspace(1e2, 1e-8, _TRIES))[:, None]
+    candidates *= np.minimum(1, np.geomspace(1e4, 1e-16, _TRIES))[:, None]
     probes = candidates[::10]
     if init_strategy is not None:
         candidates = strategy_points(target, init_strategy, random_keys(rng, _TRIES))
     check_ranges(target.traced, candidates[0])
-    starts = usable_starts(target, candidates, num_starts)
+    if init_strategy is None:
+        starts = usable_starts(target, candidates, num_starts, partial(_prior_draws, target, rng))
+        guesses = find_guesses(target, starts[0])
+    else:
+        starts, guesses = usable_starts(target, candidates, num_starts), ()
     design = design_of(target, dependence, counts, starts[0])
-    check_gradients(target, np.vstack([starts, probes]))
-    return Problem(replace(sampler, starts=starts), design)
+    check_gradients(target, np.vstack([starts, *guesses, probes]))
+    return Problem(replace(sampler, starts=starts, guesses=guesses), design)

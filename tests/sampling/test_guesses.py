@@ -1,0 +1,152 @@
+"""A loss with several minima, or a flat one, is fitted where the bulk of the data are."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.distributions import constraints
+from numpyro.infer import init_to_value
+from scipy import optimize, stats
+from scipy.special import softmax
+
+import genbayes as gb
+from genbayes._sampling.guesses import find_guesses
+from tests.assertions import assert_moments
+from tests.models import draws_of, fit, line_data, logistic, prequential, regression, target_of
+
+ROBUST = gb.rules.DensityPower(0.5)
+
+
+def contaminated(bulk, outliers=25):
+    rng = np.random.default_rng(0)
+    return np.concatenate([rng.normal(bulk, 2, 500 - outliers), rng.normal(0, 1, outliers)])
+
+
+def location(y, prior):
+    a = numpyro.sample("a", dist.Normal(prior[0], prior[1]))
+    gb.score_factor("y", ROBUST, dist.Normal(a, 2), obs=y)
+
+
+def flat_location(y):
+    a = numpyro.sample("a", dist.ImproperUniform(constraints.real, (), ()))
+    gb.score_factor("y", ROBUST, dist.Normal(a, 2), obs=y)
+
+
+def losses_on(grid, y):
+    """The total density power score of N(a, 2) at each a, less a constant."""
+    return -2 * np.sqrt(stats.norm.pdf(y, grid[:, None], 2)).sum(1)
+
+
+def exact_moments(y, prior, bulk):
+    grid = np.linspace(bulk - 2, bulk + 2, 2001)
+    weights = softmax(stats.norm.logpdf(grid, *prior) - losses_on(grid, y))
+    return weights @ grid, np.sqrt(weights @ (grid - weights @ grid) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("bulk", "prior"), [(50, (50, 30)), (50, (0, 100)), (5000, (0, 1000)), (5000, (0, 1e9))]
+)
+def test_the_posterior_is_on_the_bulk_and_not_on_outliers_near_zero(bulk, prior):
+    y = contaminated(bulk)
+    result = fit(location, y, np.array(prior, float), eta=1)
+    assert_moments(draws_of(result, "a"), *exact_moments(y, prior, bulk))
+
+
+@pytest.mark.parametrize("outliers", [0, 25, 200])
+@pytest.mark.parametrize("bulk", [50, 5000, -1e9])
+def test_the_estimate_is_the_lowest_minimum_whatever_the_prior(bulk, outliers):
+    y, grid = contaminated(bulk, outliers), bulk + np.linspace(-1, 1, 2001)
+    exact = grid[np.argmin(losses_on(grid, y))]
+    for found in (gb.estimate(location, y, np.array([0.0, 100])), gb.estimate(flat_location, y)):
+        assert found.params["a"] == pytest.approx(exact, abs=1e-3, rel=0)
+
+
+def test_a_selector_calibrates_the_right_minimum():
+    y, prior = contaminated(5000), np.array([0.0, 1000])
+    found = gb.estimate(location, y, prior)
+    draws = draws_of(fit(location, y, prior, eta=gb.Sandwich()), "a")
+    assert_moments(draws, found.params["a"], found.std_errors["a"])
+
+
+def test_a_sequence_of_posteriors_leaves_the_outliers_that_came_first():
+    y = contaminated(50)[::-1]
+    found = prequential(location, y, np.array([0.0, 100]), eta=1)
+    # At the outliers a row of the bulk scores +0.34, and at the bulk it scores −0.39 on average.
+    assert np.mean(np.asarray(found.pointwise)[-200:]) < -0.3
+
+
+def test_an_init_strategy_still_picks_the_minimum():
+    start = init_to_value(values={"a": 0.0})
+    found = gb.estimate(location, contaminated(50), np.array([50.0, 30]), init_strategy=start)
+    assert abs(found.params["a"]) < 1
+
+
+def biweight(prediction, obs):
+    return 1 - jnp.maximum(1 - ((obs - prediction) / 5) ** 2, 0) ** 3
+
+
+def biweight_line(X, y):
+    regression(X, y, biweight, prior_sd=1e4)
+
+
+def cauchy_line(X, y):
+    beta = numpyro.sample("beta", dist.Normal(0, 1e4).expand([2]))
+    numpyro.sample("y", dist.Cauchy(X @ beta, 1), obs=y)
+
+
+def line_with_unknown_scale(X, y):
+    beta = numpyro.sample("beta", dist.Normal(0, 1e4).expand([2]))
+    scale = numpyro.sample("scale", dist.HalfNormal(10))
+    gb.score_factor("y", ROBUST, dist.Normal(X @ beta, scale), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "total", "extra"),
+    [
+        (biweight_line, lambda r: np.sum(1 - np.maximum(1 - (r / 5) ** 2, 0) ** 3), []),
+        (cauchy_line, lambda r: np.sum(np.log1p(r**2)), []),
+        (
+            line_with_unknown_scale,
+            lambda r, s: np.sum(
+                (2 * np.pi * s**2) ** -0.25 / 1.5**1.5 - 2 * np.sqrt(stats.norm.pdf(r, 0, s))
+            ),
+            [1],
+        ),
+    ],
+)
+def test_a_cluster_of_outliers_with_extreme_covariates_does_not_capture_a_line(model, total, extra):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(300), rng.normal(size=300) + 15 * (np.arange(300) < 60)])
+    y = np.where(np.arange(300) < 60, 0, X @ [5000, 300]) + rng.normal(size=300)
+    exact = optimize.minimize(lambda p: total(y - X @ p[:2], *p[2:]), [5000, 300, *extra]).x
+    np.testing.assert_allclose(
+        gb.estimate(model, X, y).params["beta"], exact[:2], atol=1e-3, rtol=0
+    )
+
+
+def test_a_robust_hierarchy_starts_at_its_data():
+    def model(group, y):
+        mean = numpyro.sample("mean", dist.Normal(0, 100))
+        spread = numpyro.sample("spread", dist.HalfNormal(2))
+        effects = numpyro.sample("effects", dist.Normal().expand([10]))
+        gb.score_factor("y", ROBUST, dist.Normal(mean + spread * effects[group], 2), obs=y)
+
+    result = fit(model, np.arange(500) % 10, contaminated(50), eta=1, num_samples=200)
+    assert np.all(abs(result.get_samples()["mean"] - 50) < 3)
+
+
+def test_the_prior_gives_the_starts_where_the_loss_is_undefined_near_zero():
+    def model(y):
+        a = numpyro.sample("a", dist.Normal(100, 10))
+        gb.loss_factor("y", gb.losses.Squared(), jnp.log(a - 50), obs=y)
+
+    y = np.random.default_rng(0).normal(4, 1, 100)
+    assert gb.estimate(model, y).params["a"] == pytest.approx(50 + np.exp(y.mean()))
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_convex_loss_pays_for_no_guesses():
+    X, y = line_data(0)
+    for target in (target_of(regression, X, y), target_of(logistic, X, y > 1)):
+        assert find_guesses(target, np.ones(2)) == ()
