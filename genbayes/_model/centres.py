@@ -43,7 +43,7 @@ def _pair(site: Observed) -> tuple[Any, Any] | None:
     fn = site.site["fn"]
     q = fn.quote if isinstance(fn, Factor) else fn
     q = unwrap(q) if isinstance(q, Distribution) else q
-    centre = getattr(fn, "act", None) if q is None else _location(q)
+    centre: Any = getattr(fn, "act", None) if q is None else _location(q)
     if not (hasattr(centre, "shape") and broadcasts_to(centre.shape, jnp.shape(site.value))):
         return None
     observed, centre = jnp.asarray(site.value, float), jnp.asarray(centre, float)
@@ -69,7 +69,7 @@ def residuals_of(target: Target) -> Residuals:
     """
 
     def evaluate(_: None, z: jax.Array) -> dict[str, Any]:
-        sites, _ = target.call.run(partial(latents.constrain, target.layout, z))
+        sites = target.call.run(partial(latents.constrain, target.layout, z))[0]
         parts = [jnp.zeros(0)]
         for site in (Observed(site) for site in sites.values() if is_data(site)):
             if (pair := _pair(site)) is None:

@@ -30,8 +30,12 @@ _CLOUD_WIDTH = 1.25
 _MAX_ROUNDS = 16
 # In nats at the calibrated rate. A rival must gain this much, or the prior's choice stands.
 _DECISIVE_GAIN = 5
-# Where most rows are fitted exactly, a typical row is taken to cost this share of the mean.
+# Where most rows are fitted exactly, a typical gap is taken to be this share of the mean one.
 _LEAST_TYPICAL = 1e-3
+# Ties are counted over the first step, or as much more as rounding demands. Past the second, a
+# smooth loss would bend enough to be counted too.
+_TIE_STEPS = (1e-6, 0.03)
+_ULPS_PER_STEP = 30
 # Newton's method doubles its digits at each step, so this many finish a smooth descent.
 _NEWTON_STEPS = 3
 # In standard errors: the usual step of a difference of gradients, and the longest that is local.
@@ -75,9 +79,11 @@ def _past_ties(problem: Problem, z: np.ndarray, scale: np.ndarray) -> np.ndarray
 
     With a rounded response, the tied rows alone would make the loss look infinitely curved.
     """
-    # A second difference holds four rounded losses, and its step must move them by far more.
+    # A second difference holds four rounded losses.
     noise = 4 * abs(problem.target.row_gradients(z)) @ np.spacing(abs(z))
-    step = max(1e-6, 30 * rounding(z, scale).max())
+    step = max(_TIE_STEPS[0], _ULPS_PER_STEP * rounding(z, scale).max())
+    if step > _TIE_STEPS[1]:
+        return None
     crossed = partial(_kinks_crossed, problem, z, noise)
     tied = crossed(step * scale.T)
     # Any minimum of a kinked loss has as many rows on a kink as there are parameters.
@@ -109,9 +115,27 @@ def _loss_at(problem: Problem, eta: float) -> Objective:
 
 
 def _rate_of_typical_row(problem: Problem, z: np.ndarray) -> float:
-    """The rate at which the median row costs one nat, however large the losses of outliers are."""
-    losses = abs(next(problem.target.terms(z[None]))[0][problem.design.counts > 0])
-    return 1 / max(np.median(losses), _LEAST_TYPICAL * np.mean(losses))
+    """The rate at which typical rows differ by one nat, or 1 if no rows differ.
+
+    Neither a constant in the loss nor the vast losses of a few outliers move it.
+    """
+    losses = next(problem.target.terms(z[None]))[0][problem.design.counts > 0]
+    gaps = abs(losses - np.median(losses))
+    rate = 1 / max(np.median(gaps), _LEAST_TYPICAL * np.mean(gaps))
+    return rate if 0 < rate < np.inf else 1.0
+
+
+def _rough_minimum(problem: Problem, z: np.ndarray) -> np.ndarray:
+    """A first descent, at a rate that only takes out the units: the mean row costs one nat."""
+    eta = problem.design.num_rows / abs(_loss_at(problem, 1)(z)[0])
+    loss = _loss_at(problem, eta if 0 < eta < np.inf else 1.0)
+    return _finish(loss, z, np.diag(coordinate_widths(loss, z)))[0]
+
+
+def _finish(
+    loss: Objective, z: np.ndarray, scale: np.ndarray, noise: float = 0.0
+) -> tuple[np.ndarray, float]:
+    return minimise(loss, z, scale, tolerance=1e-15, max_steps=300 + 60 * len(z), noise=noise)
 
 
 def _refuse(problem: Problem, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn:
@@ -129,18 +153,16 @@ def _refuse(problem: Problem, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn
 def _minimum_below(problem: Problem, z: np.ndarray) -> Minimum:
     """The local minimum below `z`, whatever the units of the loss and of the parameters."""
     target, size, counts = problem.target, problem.target.size, problem.design.counts
-    finish = partial(minimise, tolerance=1e-15, max_steps=300 + 60 * size)
-    # The first rate only takes out the loss's units: it makes the mean row cost one nat.
-    eta = counts.sum() / abs(_loss_at(problem, 1)(z)[0])
-    eta, is_curved, is_steady = eta if 0 < eta < np.inf else 1.0, False, False
+    z = _rough_minimum(problem, z)
+    eta, is_curved = _rate_of_typical_row(problem, z), False
     for _ in range(_MAX_ROUNDS):
         loss = _loss_at(problem, eta)
         if not is_curved:
             scale = np.diag(coordinate_widths(loss, z))
-        z, value = finish(loss, z, scale)
+        z, value = _finish(loss, z, scale)
         scale, is_curved = laplace_scale(loss, z, scale)
         noise = min(rounding(z, scale).sum(), MAX_ROUNDING)
-        z, lower = finish(loss, z, scale, noise=noise)
+        z, lower = _finish(loss, z, scale, noise=noise)
         ratio = size / np.sum(counts @ (eta * target.row_gradients(z) @ scale) ** 2)
         blur = rounding(z, scale)
         is_steady = is_curved and value - lower < 1e-3 + noise

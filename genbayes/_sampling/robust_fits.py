@@ -93,7 +93,7 @@ def robust_fits(
 
     `widths` are the prior's, which share a step among coordinates that could each take it.
     """
-    is_read = np.nan_to_num(residuals_at(z)[1]).any(0)
+    is_read = np.count_nonzero(np.nan_to_num(residuals_at(z)[1]), axis=0) > 0
     if not is_read.any():
         return [], is_read
     fits = [_gauss_newton(residuals_at, z, lambda r, s: _least_absolute(r, s, widths), np.mean)]

@@ -22,7 +22,7 @@ from genbayes._sampling.draws import Draws, Ensemble, salvage, stack
 from genbayes._sampling.keys import new_seed
 from genbayes._sampling.modes import Mode
 from genbayes._sampling.nuts import Chain, Leg, Nuts, Path
-from genbayes._sampling.whitening import coordinate_widths, stretch
+from genbayes._sampling.whitening import coordinate_widths, secant_curvature, stretch
 from genbayes._sampling.workers import Interrupted, Workers, in_background
 
 # Past these sizes, a mode with its curvature and a dense scale cost more than they save.
@@ -33,6 +33,8 @@ MAX_DWARFED_SIZE = 2_000
 MAX_DENSE_MASS = 5_000
 # A place that is this many nats less probable than another holds no mass beside it.
 _NEGLIGIBLE = 10
+# Descents find the height of a mode to about this many nats.
+_SAME_HEIGHT = 0.02
 
 
 class LostInRounding(ValueError):
@@ -96,12 +98,23 @@ class Sampler:
                 start = z
             found.append(modes.find_mode(objective, start))
         for guess in self.guesses:
-            best = min(found, key=_rank)
-            z, value = modes.descend(objective, guess, None)
-            is_known = any(mode.distance(z) < 1 for mode in found)
-            if not is_known and (value < best.value + _NEGLIGIBLE or best.ran_away):
-                found += [mode for mode in [modes.find_mode(objective, z)] if not mode.ran_away]
+            found += self._new_modes(tempering, guess, found)
         return sorted(found, key=_rank)
+
+    def _new_modes(self, tempering: Tempering, guess: np.ndarray, found: list[Mode]) -> list[Mode]:
+        """The mode below a guess, if it adds to those found. Most are dismissed by a descent."""
+        energy, loss = (self.target.objective(tempering, prior=prior) for prior in (1, 0))
+        best, z = min(found, key=_rank), modes.descend(energy, guess, None)[0]
+        if best.scale is None:
+            # Every descent ends in a funnel's neck, so only a better fit to the data is news.
+            is_new = best.ran_away or loss(z)[0] < loss(best.z)[0] - _NEGLIGIBLE
+        else:
+            z, value = modes.descend(energy, z, best.scale)
+            is_new = value < best.value + _NEGLIGIBLE and min(m.distance(z) for m in found) > 1
+        if not is_new or (mode := modes.find_mode(energy, z)).ran_away:
+            return []
+        # A mode of the very same height is a relabelling, and would only split the chains.
+        return [] if any(abs(mode.value - m.value) < _SAME_HEIGHT for m in found) else [mode]
 
     def _better_start(self, tempering: Tempering) -> np.ndarray | None:
         """A guess that fits the data far better than the place to which the starts descend."""
@@ -119,8 +132,9 @@ class Sampler:
         # or else a loss that can fit every row exactly, as with a latent variable for each.
         if self.target.size >= np.count_nonzero(tempering.weights) or mode.ran_away:
             return False
-        widths = coordinate_widths(self.target.objective(tempering, prior=0), mode.z, flat=np.inf)
-        return bool(np.any(np.spacing(abs(mode.z)) > MAX_ROUNDING * widths))
+        loss = self.target.objective(tempering, prior=0)
+        bends = np.diag(secant_curvature(loss, mode.z, np.diag(np.spacing(mode.z) / MAX_ROUNDING)))
+        return bool(np.any(np.isfinite(bends) & (bends > 1)))
 
     def start(self, tempering: Tempering, num_chains: int, rng: np.random.Generator) -> Ensemble:
         """Chains round the modes if those are typical of the posterior, else at the starts."""
@@ -189,9 +203,14 @@ class Sampler:
         steps: int,
         rng: np.random.Generator,
         on_steps: Callable[[int], Any] = lambda count: None,
+        *,
+        is_fresh: bool = False,
     ) -> Ensemble:
-        """Adapt the scale and the step size, for at most `steps` steps."""
-        ensemble = self._unstuck(tempering, ensemble, rng)
+        """Adapt the scale and the step size, for at most `steps` steps.
+
+        Unless they are fresh from `start`, chains that are stuck far from the mass start again.
+        """
+        ensemble = ensemble if is_fresh else self._unstuck(tempering, ensemble, rng)
         advance = partial(self.advance, tempering, rng=rng, tune=True, on_steps=on_steps)
         *windows, last = warmup_windows(steps, first=8 if ensemble.mode is None else 25)
         for index, length in enumerate(windows):
@@ -223,7 +242,9 @@ class Sampler:
         ensemble = ensemble._replace(chains=(ensemble.chains * num_chains)[:num_chains])
         with self.workers.bar(label, num_chains * (num_warmup + num_samples)) as bar:
             try:
-                ensemble = self.warm(tempering, ensemble, num_warmup, rng, bar.update)
+                ensemble = self.warm(
+                    tempering, ensemble, num_warmup, rng, bar.update, is_fresh=near is None
+                )
             except Interrupted:
                 raise Interrupted from None
             try:

@@ -21,6 +21,8 @@ _MAX_JUMP = 1e6
 _CLOSE_ENOUGH = 4
 _WIDEST = 1e50
 _WIDTH_TRIES = 16
+# A sum over many rows can be wrong by this share of itself.
+_VALUE_ROUNDING = 1e-12
 
 
 def stretch(scale: Any, u: Any) -> Any:
@@ -58,10 +60,14 @@ def secant_curvature(objective: Objective, z: np.ndarray, scale: np.ndarray) -> 
 
 
 @np.errstate(all="ignore")
-def _width_along(objective: Objective, z: np.ndarray, axis: np.ndarray) -> float:
+def _width_along(objective: Objective, z: np.ndarray, value: float, axis: np.ndarray) -> float:
     step, short, long = max(_USUAL_WIDTH, np.spacing(abs(z @ axis))), 0.0, np.inf
     for _ in range(_WIDTH_TRIES):
-        bend = abs(_secants(objective, z, step * axis[:, None])[0, 0])
+        (after, ahead), (before, behind) = objective(z + step * axis), objective(z - step * axis)
+        # The slopes miss a narrow basin that the step has left, and the values miss nothing but
+        # are rounded more coarsely.
+        rise = after + before - 2 * value - _VALUE_ROUNDING * abs(value)
+        bend = np.max([abs(step * (ahead - behind) @ axis) / 2, rise])
         if 1 / _CLOSE_ENOUGH < bend < _CLOSE_ENOUGH:
             return step
         short, long = (step, long) if bend < 1 else (short, step)
@@ -81,7 +87,8 @@ def coordinate_widths(
 
     This finds the units of the coordinates. One in which the objective never bends gets `flat`.
     """
-    widths = np.array([_width_along(objective, z, axis) for axis in np.eye(len(z))])
+    value = objective(z)[0]
+    widths = np.array([_width_along(objective, z, value, axis) for axis in np.eye(len(z))])
     return np.where(np.isfinite(widths), widths, flat)
 
 

@@ -62,6 +62,17 @@ def test_the_estimate_is_the_lowest_minimum_whatever_the_prior(bulk, outliers):
         assert found.params["a"] == pytest.approx(exact, abs=1e-3, rel=0)
 
 
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_a_basin_is_found_however_narrow_or_wide(unit):
+    def model(y, scale):
+        a = numpyro.sample("a", dist.ImproperUniform(constraints.real, (), ()))
+        gb.score_factor("y", ROBUST, dist.Normal(a, scale), obs=y)
+
+    y = contaminated(50)
+    plain, found = (gb.estimate(model, u * y, np.full(500, 2.0 * u)).summary() for u in (1, unit))
+    np.testing.assert_allclose(found / unit, plain, rtol=1e-4)
+
+
 def test_a_selector_calibrates_the_right_minimum():
     y, prior = contaminated(5000), np.array([0.0, 1000])
     found = gb.estimate(location, y, prior)
@@ -123,6 +134,18 @@ def test_a_cluster_of_outliers_with_extreme_covariates_does_not_capture_a_line(m
     np.testing.assert_allclose(
         gb.estimate(model, X, y).params["beta"], exact[:2], atol=1e-3, rtol=0
     )
+
+
+def test_a_shallow_score_of_counts_under_a_log_link():
+    def model(y):
+        rate = jnp.exp(numpyro.sample("log_rate", dist.Normal(0, 10)))
+        gb.score_factor("y", gb.rules.Brier(), dist.Poisson(rate), obs=y)
+
+    y = np.random.default_rng(0).poisson(np.repeat([5000, 1], [270, 30]))
+    rates, counts = np.arange(4950, 5050, 0.5)[:, None], np.arange(4500, 5500)
+    squares = np.sum(stats.poisson.pmf(counts, rates) ** 2, axis=1)
+    exact = rates[np.argmin(squares / 2 - stats.poisson.pmf(y, rates).mean(1))]
+    assert abs(np.exp(gb.estimate(model, y).params["log_rate"]) - exact) < 0.5
 
 
 def test_a_robust_hierarchy_starts_at_its_data():
