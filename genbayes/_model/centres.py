@@ -33,7 +33,8 @@ def _location(q: Any) -> Any:
     is_real = getattr(q.support, "base_constraint", q.support) is constraints.real
     if is_real and hasattr(q, "loc"):
         return q.loc
-    with suppress(NotImplementedError, AttributeError):
+    # The model itself never asks for the mean, so a mean that fails costs only a guess.
+    with suppress(Exception):
         return q.mean
     return None
 
