@@ -19,6 +19,7 @@ from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shap
 from genbayes._scoring.arrays import namespace
 from genbayes._scoring.losses import Loss
 from genbayes._scoring.rules import Rule
+from genbayes._scoring.rules.forms import Form
 from genbayes._scoring.rules.naming import describe
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -26,7 +27,16 @@ from genbayes._scoring.unnormalized import Unnormalized
 class Factor(Unit):
     """A loss or score, already evaluated: only its arrays may cross the edge of a `scan`."""
 
-    pytree_data_fields = ("log_factor", "losses", "observed", "valid", "weight", "kept", "act")
+    pytree_data_fields = (
+        "log_factor",
+        "losses",
+        "observed",
+        "valid",
+        "weight",
+        "kept",
+        "act",
+        "forms",
+    )
     pytree_aux_fields = ("name", "kind", "label", "domain", "is_custom")
 
     name: str
@@ -40,6 +50,7 @@ class Factor(Unit):
     weight: Any
     kept: Any = None
     act: Any = None
+    forms: tuple[Form, ...]
     # These hold closures, so `scan` drops them.
     quote: Distribution | Unnormalized | None = None
     evaluate: Callable[[Any], Any] | None = None
@@ -158,6 +169,8 @@ def score_factor(
     factor = _evaluate(name, partial(rule, q), obs, q.support, weight, field is not None)
     factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
     factor.quote = q
+    if isinstance(rule, Rule):
+        factor.forms = rule._forms(q.support, obs.shape)
     _add_site(factor)
 
 
@@ -201,7 +214,7 @@ def _evaluate(
     weight = _checked_weight(name, weight, losses.shape)
     factor = Factor(-weight * losses)
     factor.name, factor.domain, factor.observed, factor.weight = name, str(support), obs, weight
-    factor.losses, factor.valid = losses, jnp.broadcast_to(valid, losses.shape)
+    factor.losses, factor.valid, factor.forms = losses, jnp.broadcast_to(valid, losses.shape), ()
     if is_concrete(weight) and not np.all(weight):
         factor.kept = np.broadcast_to(weight > 0, losses.shape)
     factor.evaluate = lambda other: weight * function(other)

@@ -25,6 +25,7 @@ from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shap
 from genbayes._model.tempering import DataSites
 from genbayes._model.visits import Assign, Visit
 from genbayes._scoring.arrays import namespace
+from genbayes._scoring.rules.forms import Form, measure
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
 
@@ -160,7 +161,7 @@ class Observed:
             self.losses = -fn.log_prob(self.value)
             return
         self.kind = "likelihood"
-        self.label = "log probability" if support.is_discrete else "log density"
+        self.label = f"log {measure(support)}"
         batch = self.value.shape[: max(self.value.ndim - fn.event_dim, 0)]
         if batch and not broadcasts_to(fn.batch_shape, batch):
             other = f"its distribution or plate has {fn.batch_shape}"
@@ -200,6 +201,17 @@ class Observed:
         if self.scale is None:
             return self.losses
         return observations.require_fixed_weight(self.name, "scale", self.scale) * self.losses
+
+    @property
+    def full_weight(self) -> Any:
+        """What multiplies each loss: the factor's weight and the site's scale, or 0 if masked."""
+        weight = self.weight * (1.0 if self.scale is None else self.scale)
+        return jnp.broadcast_to(jnp.where(self.mask, weight, 0.0), self.shape)
+
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        """What the site's rule takes from the support, which its label does not say."""
+        return getattr(self.site["fn"], "forms", ())
 
     @property
     def unmasked(self) -> jax.Array:

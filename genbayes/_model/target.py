@@ -240,7 +240,7 @@ class Target:
         return self.sums(sparse.eye_array(self.num_rows, format="csr"), points, scaled=False)
 
     def sums(
-        self, groups: sparse.csr_array, points: np.ndarray, *, scaled: bool
+        self, groups: sparse.csr_array, points: np.ndarray, *, scaled: bool = True
     ) -> Iterator[np.ndarray]:
         """`groups @ terms`, or `groups @ losses`, in batches of shape (points, groups)."""
         name = "losses" if self.is_scaled and not scaled else "terms"

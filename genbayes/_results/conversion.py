@@ -98,7 +98,7 @@ class Export:
                 f"{len(z):,} draws of {target.num_rows:,} rows are past the limit of "
                 f"{MAX_STORED_VALUES:,} pointwise values. Use gb.loo(fit), which streams them."
             )
-        losses = np.concatenate(list(target.losses(z))).reshape(*handle.draws.z.shape[:2], -1)
+        losses = np.concatenate(list(target.terms(z))).reshape(*handle.draws.z.shape[:2], -1)
         is_bayes = target.is_likelihood and self.record.eta == 1 and handle.tempering.warp is None
         is_plain = type(design) is Design and not handle.has_counts
         is_right = is_bayes and is_plain and not target.is_scaled

@@ -13,6 +13,7 @@ from scipy.special import logsumexp
 
 from genbayes._model.dependence import Folds
 from genbayes._model.target import Tempering
+from genbayes._model.weights import mean_weights
 from genbayes._rates.reach import check_refits, has_private_latents
 from genbayes._results.record import Handle
 from genbayes._sampling.keys import new_seed
@@ -31,14 +32,21 @@ class HeldOut(NamedTuple):
     refitted: np.ndarray
 
 
-def _batches(handle: Handle, folds: Folds) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The losses that each fold drops and scores, shaped (draw, fold), a batch at a time."""
+def _batches(
+    handle: Handle, folds: Folds, units: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The losses that each fold drops, and those that it scores in its `units`, by batch of draws.
+
+    Both have the shape (draw, fold).
+    """
     target, z = handle.problem.target, handle.draws.flat[handle.thinning()]
-    dropped = target.sums(folds.dropped, handle.influence_points(z), scaled=True)
-    is_plain = handle.tempering.warp is None and not target.is_scaled
-    if is_plain and not (folds.dropped != folds.scored).nnz:
-        return ((batch, batch) for batch in dropped)
-    return zip(dropped, target.sums(folds.scored, z, scaled=False), strict=True)
+    dropped = target.sums(folds.dropped, handle.influence_points(z))
+    pairs: Iterator[tuple[np.ndarray, np.ndarray]]
+    if handle.tempering.warp is None and not (folds.dropped != folds.scored).nnz:
+        pairs = ((batch, batch) for batch in dropped)
+    else:
+        pairs = zip(dropped, target.sums(folds.scored, z), strict=True)
+    return pairs if np.all(units == 1) else ((left, scored / units) for left, scored in pairs)
 
 
 def _average(log_weights: np.ndarray, losses: np.ndarray, is_likelihood: bool) -> float:
@@ -62,9 +70,9 @@ def _accumulate(is_likelihood: bool, eta: float, sums: Any, first: Any, batch: A
 
 
 @np.errstate(all="ignore")
-def _unsmoothed(handle: Handle, folds: Folds) -> tuple[np.ndarray, np.ndarray]:
+def _unsmoothed(handle: Handle, folds: Folds, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Plain importance sampling in one pass, and the spread of each fold's log weights."""
-    is_likelihood, batches = handle.problem.target.is_likelihood, _batches(handle, folds)
+    is_likelihood, batches = handle.problem.target.is_likelihood, _batches(handle, folds, units)
     opening = next(batches)
     first = jax.device_put([part[0] for part in opening])
     sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
@@ -78,9 +86,9 @@ def _unsmoothed(handle: Handle, folds: Folds) -> tuple[np.ndarray, np.ndarray]:
 def _refit(
     handle: Handle,
     reference: np.ndarray | None,
-    task: tuple[sparse.csr_array, sparse.csr_array, int],
+    task: tuple[sparse.csr_array, sparse.csr_array, float, int],
 ) -> float:
-    (dropped, scored, seed), problem, warp = task, handle.problem, handle.tempering.warp
+    (dropped, scored, unit, seed), problem, warp = task, handle.problem, handle.tempering.warp
     weights = handle.eta * np.maximum(problem.design.counts - dropped.toarray()[0], 0)
     near = handle.draws.ensemble._replace(mode=None)
     sample = partial(
@@ -92,7 +100,7 @@ def _refit(
             centre=warp.centre + sample(Tempering(weights)).flat.mean(0) - reference
         )
     z = sample(Tempering(weights, warp)).flat
-    losses = np.concatenate(list(problem.target.sums(scored, z, scaled=False)))[:, 0]
+    losses = np.concatenate(list(problem.target.sums(scored, z)))[:, 0] / unit
     return _average(np.full(len(z), -np.log(len(z))), losses, problem.target.is_likelihood)
 
 
@@ -101,16 +109,19 @@ def held_out_losses(handle: Handle, folds: Folds, rng: np.random.Generator) -> H
     problem, z = handle.problem, handle.draws.flat[handle.thinning()]
     is_private = has_private_latents(problem, folds.dropped, z[0]) & (folds.repeats == 1)
     check_refits(problem, is_private.sum(), "loo")
-    losses, spread = _unsmoothed(handle, folds)
+    # A weight multiplies the log predictive density, so it is taken out until that is formed.
+    units = np.ones(len(folds.repeats))
+    if problem.target.is_likelihood:
+        units = mean_weights(problem.target, z[0])(folds.scored)
+    losses, spread = _unsmoothed(handle, folds, units)
     pareto_k = np.zeros(len(losses))
     even = _EVEN_SPREAD if len(losses) > _ALWAYS_SMOOTHED else 1e-12
     uneven = np.flatnonzero(~(spread < even) | ~np.isfinite(losses))
     size = max(_BLOCK_ENTRIES // len(z), 1)
     for block in (uneven[start : start + size] for start in range(0, len(uneven), size)):
         part = Folds(*(field[block] for field in folds))
-        columns = (
-            np.concatenate(batches).T for batches in zip(*_batches(handle, part), strict=True)
-        )
+        pairs = _batches(handle, part, units[block])
+        columns = (np.concatenate(batches).T for batches in zip(*pairs, strict=True))
         for fold, dropped, values in zip(block, *columns, strict=True):
             smoothed, pareto_k[fold] = pareto_smooth(handle.eta * dropped)
             losses[fold] = _average(smoothed, values, problem.target.is_likelihood)
@@ -122,8 +133,9 @@ def held_out_losses(handle: Handle, folds: Folds, rng: np.random.Generator) -> H
         plain = problem.sampler.sample(problem.at(handle.eta), rng, num_samples=1000, num_chains=4)
         reference = plain.flat.mean(0)
     tasks = [
-        (folds.dropped[[i]], folds.scored[[i]], new_seed(rng)) for i in np.flatnonzero(refitted)
+        (folds.dropped[[i]], folds.scored[[i]], units[i], new_seed(rng))
+        for i in np.flatnonzero(refitted)
     ]
     refit = partial(_refit, handle, reference)
     losses[refitted] = problem.sampler.workers.map(refit, tasks, label="Refits" if tasks else None)
-    return HeldOut(losses, pareto_k, refitted)
+    return HeldOut(units * losses, pareto_k, refitted)

@@ -1,6 +1,5 @@
 """`loo` and `compare`: leave-one-out losses that are right at any eta."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from genbayes._results.comparability import require_comparable
 from genbayes._results.fit import Fit
 from genbayes._results.leave_out import held_out_losses
 from genbayes._results.record import Handle
@@ -65,7 +65,8 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     posterior mean of the loss. It uses ArviZ's Pareto-smoothed importance weights, and refits up
     to 300 rows where they fail or the row has a latent variable of its own. With `dependence`, it
     leaves out a whole cluster, an item's pairs, or a row with its correlated neighbours. Past
-    25,000 rows it uses fewer of the draws, down to about 1,000.
+    25,000 rows it uses fewer of the draws, down to about 1,000. A row's value is multiplied by its
+    weight, whether that comes from `weight=` or from `numpyro.handlers.scale`.
 
     Examples
     --------
@@ -89,46 +90,22 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     return Loo(float(folds.repeats @ found.losses), se, *found, str(problem.design))
 
 
-def _what_is_scored(handle: Handle) -> dict[str, Any]:
-    """Everything that two fits must share for their losses to be on one scale."""
-    target, design = handle.problem.target, handle.problem.design
-    observed = target.once("observed", handle.draws.flat[0])
-
-    def digest(*arrays: Any) -> bytes:
-        return hashlib.sha256(b"".join(np.asarray(x, float).tobytes() for x in arrays)).digest()
-
-    sums, _ = design.contributions(np.cos(np.arange(target.num_rows))[:, None])
-    return {
-        "losses": sorted(site.label for site in target.sites),
-        "observations": sorted(digest(np.nan_to_num(values)) for values, _, _ in observed),
-        "weights": sorted(digest(w if np.ptp(w) else np.max(w)) for _, w, _ in observed),
-        "rows, masks, counts or dependence": (type(design), digest(design.counts, sums)),
-    }
-
-
 @numerics()
 def compare(fits: Mapping[str, Fit], *, rng_key: Any = 0) -> pd.DataFrame:
     """A table of leave-one-out losses, best first.
 
     The columns are `loss` and its `se`; `difference` from the best and its `difference_se`; and
     the number of rows `refitted`. The fits may differ in model, prior and eta, but must apply the
-    same loss, with the same weights, to the same observations in the same order.
+    same loss, with the same weights, to the same observations in the same order. A rule whose form
+    follows the support, as `Hyvarinen`'s default weight does, must take the same form in each.
     """
     if not isinstance(fits, Mapping) or len(fits) < 2:
         raise ValueError("compare takes a dict of at least two fits: gb.compare({'a': a, 'b': b}).")
-    scored = {name: _what_is_scored(_require_fit(fit)) for name, fit in fits.items()}
-    first, *others = scored
-    for other in others:
-        for aspect in (key for key in scored[first] if scored[first][key] != scored[other][key]):
-            detail = f": {scored[first][aspect]} and {scored[other][aspect]}" * (aspect == "losses")
-            raise ValueError(
-                f"The losses of {first!r} and {other!r} are not comparable, because their {aspect} "
-                f"differ{detail}. Fit both with one loss to the same rows, or score the output of "
-                "fit.predict on held-out data with a common loss."
-            )
+    handles = {name: _require_fit(fit) for name, fit in fits.items()}
+    require_comparable(handles)
     results = {name: loo(fit, rng_key=rng_key) for name, fit in fits.items()}
     best = min(results.values(), key=lambda result: result.loss)
-    design = _require_fit(fits[first]).problem.design
+    design = next(iter(handles.values())).problem.design
     table = {
         name: {
             "loss": result.loss,

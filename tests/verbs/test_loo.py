@@ -27,7 +27,10 @@ def exact_toy_loss(y, eta, held_out):
 
 @pytest.mark.parametrize(("model", "eta"), [(toy, 0.5), (gb.tempered(toy, 0.25), 2)])
 def test_the_toy_at_half_the_rate(model, eta):
-    assert_unbiased(lambda key: gb.loo(fit(model, TOY_DATA, eta=eta, rng_key=key)).loss, 5.4067)
+    weight = 0.5 / eta
+    assert_unbiased(
+        lambda key: gb.loo(fit(model, TOY_DATA, eta=eta, rng_key=key)).loss, weight * 5.4067
+    )
 
 
 Y = np.random.default_rng(0).normal(size=40)
@@ -61,6 +64,13 @@ def test_an_outlier_is_refitted():
         ),
         1,
     )
+
+
+def test_a_refitted_row_keeps_its_weight():
+    y = np.array([0, 0, 6.0])
+    plain, weighted = gb.loo(fit(toy, y, eta=1)), gb.loo(fit(gb.tempered(toy, 0.25), y, eta=4))
+    assert weighted.refitted[2]
+    np.testing.assert_allclose(weighted.pointwise, plain.pointwise / 4, rtol=1e-6)
 
 
 def test_clusters_are_left_out_whole():

@@ -5,12 +5,15 @@ from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
 import jax
+from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, require_between
 from genbayes._scoring.distributions import as_density, name_of
 from genbayes._scoring.rules.averages import average
+from genbayes._scoring.rules.forms import Form, measure, space
 from genbayes._scoring.rules.naming import describe
 from genbayes._scoring.supports import (
+    bounds,
     is_box,
     is_counts,
     is_grid,
@@ -59,6 +62,15 @@ class Rule(ABC):
     @abstractmethod
     def terms(self, q: Unnormalized, x: Array) -> Array:
         """Terms on a last axis that add up to the score of each checked, broadcast observation."""
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        """What the score of observations of this shape takes from the support, for each part.
+
+        Two quotes are scored on one scale only if these agree. Unless a rule knows better, they
+        are the kind of space and both of its limits.
+        """
+        limits = bounds(support) if is_box(support) or is_grid(support) else ()
+        return (Form.of(self, space(support), shape, *limits),)
 
     def entropy(self, p: Any, *, rng_key: Any = 0, num_draws: int = 4000) -> jax.Array:
         """H(P) = S(P, P), the expected score of an honest quote.
@@ -148,6 +160,9 @@ class NormalizedRule(Rule):
                 f"Use {_suitable_rule(q)}, or give it a NumPyro distribution."
             )
 
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        return (Form.of(self, f"a {measure(support)}", shape),)
+
 
 @dataclass(frozen=True, repr=False)
 class Combination(Rule):
@@ -168,6 +183,10 @@ class Combination(Rule):
         if len({term.shape for term in terms}) > 1:
             terms = [term.sum(-1, keepdims=True) for term in terms]
         return sum(terms)
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        rules = sorted((rule for _, rule in self.parts), key=repr)
+        return tuple(form for rule in rules for form in rule._forms(support, shape))
 
     def _parts(self) -> tuple[tuple[float, Rule], ...]:
         return self.parts

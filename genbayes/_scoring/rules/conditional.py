@@ -13,6 +13,7 @@ from genbayes._scoring.arrays import Array
 from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
+from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.rules.normalized import Brier, Log
 from genbayes._scoring.supports import Adjacency, element, is_box, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
@@ -50,6 +51,13 @@ class Conditional(Rule):
         is_finite = is_grid(q.support) and not is_counts(q.support)
         if self._needs_normalizer and not (is_finite or q.is_gaussian):
             self._refuse(q, "finitely many values in each coordinate, or a Gaussian family")
+
+    def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        if not isinstance(self.rule, Rule):
+            return super()._forms(support, shape)
+        entry = element(support)
+        one = constraints.boolean if isinstance(entry, Adjacency) else entry
+        return (Form.of(self, space(support), shape), *self.rule._forms(one, shape))
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         if self._needs_normalizer and q.support.is_discrete:

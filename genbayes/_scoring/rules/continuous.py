@@ -21,6 +21,7 @@ from genbayes._scoring.arrays import (
 )
 from genbayes._scoring.distributions import ingredients
 from genbayes._scoring.rules.base import Rule
+from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.supports import bounds, element, is_box, is_kind, is_simplex, is_sphere
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -115,6 +116,12 @@ class Hyvarinen(Rule):
             self._refuse(q, "continuous data in a box, on a sphere or on a simplex")
         require_smooth(self, q)
 
+    def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        if self.weight is not None or not is_box(support):
+            return (Form.of(self, space(support), shape),)
+        limits = (-np.inf, np.inf) if has_no_boundary(support) else bounds(support)
+        return (Form.of(self, space(support), shape, *limits),)
+
     def terms(self, q: Unnormalized, x: Array) -> Array:
         if is_sphere(q.support):
             return _on_sphere(q, x)
@@ -195,6 +202,9 @@ class LogCosh(Rule):
         if not has_no_boundary(q.support):
             self._refuse(q, "continuous data on the whole line or the circle")
         require_smooth(self, q)
+
+    def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        return (Form.of(self, space(support), shape),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         slope, curvature = q.derivatives(x)

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, namespace
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
-from genbayes._scoring.supports import is_counts, is_grid
+from genbayes._scoring.rules.forms import Form, space
+from genbayes._scoring.supports import bounds, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -36,6 +38,10 @@ class Count(DiscreteRule):
     [2.0, 1.3069]
     """
 
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # A top to the support changes nothing, because q is 0 beyond it.
+        return (Form.of(self, space(support), shape, lower=bounds(support)[0]),)
+
     def terms(self, q: Unnormalized, x: Array) -> Array:
         grid = Grid.at(q, x)
         (down, up), (_, can_rise) = grid.neighbours()
@@ -56,6 +62,11 @@ class DiscreteFisher(DiscreteRule):
     >>> [round(score, 4) for score in DiscreteFisher()(dist.Poisson(2.0), [0, 1]).tolist()]
     [-1.0, -1.75]
     """
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # Only a finite range wraps round, and so only there do the limits matter.
+        limits = () if is_counts(support) else bounds(support)
+        return (Form.of(self, space(support), shape, *limits),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         grid = Grid.at(q, x)
@@ -80,6 +91,11 @@ class ProbabilityFlow(DiscreteRule):
     >>> print(f"{ProbabilityFlow()(dist.Bernoulli(0.8), 1):.2f}")
     0.50
     """
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # A neighbour outside the support adds 0, so the limits matter only in being finite.
+        extent = "without end" if is_counts(support) else "in a finite range"
+        return (Form.of(self, f"{space(support)} {extent}", shape),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         grid = Grid.at(q, x)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, is_traced, nan_unless, vmap_leading
 from genbayes._scoring.grids import Grid
@@ -16,6 +17,7 @@ from genbayes._scoring.rules.base import NormalizedRule, Rule
 from genbayes._scoring.rules.conditional import conditionals
 from genbayes._scoring.rules.continuous import has_no_boundary, require_smooth
 from genbayes._scoring.rules.discrete import DiscreteRule
+from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.supports import bounds, is_box, is_counts
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -47,6 +49,10 @@ class FromEntropy(NormalizedRule):
         super().check(q)
         if q.support.event_dim or not q.support.is_discrete:
             self._refuse(q, "one discrete variable")
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # The entropy sees a vector, whose length and first outcome follow the support.
+        return (Form.of(self, space(support), shape, *bounds(support)),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         nodes, log_weights = quadrature(q, split=x)
@@ -179,6 +185,10 @@ class FromLocalEntropy(Rule):
         edges = np.unique([edge for edge in (*lower, *upper) if np.isfinite(edge)])
         if len(edges) and not has_no_boundary(q.support) and not self._vanishes_at(edges, inside):
             self._refuse(q, "a phi that vanishes on the boundary, such as -(x * dq)**2 / q at 0")
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # The boundary decides whether phi is allowed, but not what it computes.
+        return (Form.of(self, space(support), shape),)
 
     def _vanishes_at(self, edges: np.ndarray, inside: np.ndarray) -> bool:
         def size(x: Array, jet: Array) -> Array:

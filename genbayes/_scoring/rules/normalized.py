@@ -1,11 +1,14 @@
 """Rules that need the normalising constant."""
 
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, require_between
 from genbayes._scoring.rules.base import NormalizedRule
+from genbayes._scoring.rules.forms import Form, measure
 from genbayes._scoring.rules.integrals import crps, has_power_integral, log_power_integral
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -35,6 +38,12 @@ class _PowerRule(NormalizedRule):
         super().check(q)
         if not has_power_integral(q):
             self._refuse(q, "one number, independent numbers, a normal vector or a Dirichlet")
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # Unlike the log score, these give a vector something else than the sum over its entries.
+        size = math.prod(shape[len(shape) - support.event_dim :])
+        joint = f" of {size} numbers at once" * (size > 1)
+        return (Form.of(self, f"a {measure(support)}{joint}", shape),)
 
     def _logs(self, q: Unnormalized, x: Array, power: float) -> tuple[Array, Array]:
         """log q(x) and log ∫ q^power, as one term for each observation."""
@@ -122,6 +131,10 @@ class CRPS(NormalizedRule):
         super().check(q)
         if q.support.event_dim:
             self._refuse(q, "a distribution of one number")
+
+    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        # It reads only the distribution function, which counts and real numbers both have.
+        return (Form.of(self, "numbers", shape),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         return crps(q, x)[..., None]
