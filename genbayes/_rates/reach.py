@@ -24,18 +24,6 @@ def has_private_latents(problem: Problem, units: sparse.csr_array, z: np.ndarray
     return touched[:, touched.sum(0) == 1].sum(1) > 0
 
 
-def introductions_first(problem: Problem, steps: sparse.csr_array) -> sparse.csr_array:
-    """The steps, with the first that each coordinate enters moved to the front.
-
-    Otherwise a rare level is first predicted from its prior, and that noise swamps every total.
-    """
-    touched = _touched(problem, steps, problem.sampler.starts[0])
-    if touched is None or not problem.design.steps_commute:
-        return steps
-    is_later = ~np.isin(np.arange(len(touched)), touched.argmax(0))
-    return steps[np.argsort(is_later, kind="stable")]
-
-
 def check_refits(problem: Problem, count: int, verb: str) -> None:
     if count > MAX_REFITS:
         raise ValueError(

@@ -1,20 +1,22 @@
 """Safe-Bayes: the rate whose posteriors predict the data best, one row after another."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 import xarray as xr
 
+from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.information_matching import matched
 from genbayes._rates.problem import Choice, Problem, Selector, check_count, check_option
-from genbayes._rates.reach import introductions_first
 from genbayes._rates.sequential import Pass, checked_sequence
 from genbayes._sampling.keys import new_seed
 
 MAX_GRID = 200
 MAX_SHUFFLES = 100
+# Neighbouring rates often tie, and little hangs on it. Rates this far apart double an interval.
+_FAR = 4
 
 
 def _checked_grid(grid: Iterable[float]) -> tuple[float, ...]:
@@ -28,14 +30,38 @@ def _checked_grid(grid: Iterable[float]) -> tuple[float, ...]:
     return tuple(dict.fromkeys(rates.tolist()))
 
 
-def best_rate(grid: np.ndarray, totals: np.ndarray, errors: np.ndarray) -> float:
-    """The rate of the least total, unless that is least only by a much larger Monte Carlo error."""
-    least = np.argmin(np.where(np.isfinite(totals), totals, np.inf))
-    is_level = totals - totals[least] < 2 * np.hypot(errors, errors[least])
-    is_surer = is_level & (grid >= 4 * grid[least]) & (errors < errors[least] / 3)
-    if not is_surer.any():
-        return grid[least]
-    return best_rate(grid[is_surer], totals[is_surer], errors[is_surer])
+def _totals(costs: list[list[Costs]], is_scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each rate's total, averaged over the orders, and its Monte Carlo error."""
+    by_rate = [list(zip(passes, is_scored, strict=True)) for passes in costs]
+    totals = [np.mean([one.pointwise[kept].sum() for one, kept in pairs]) for pairs in by_rate]
+    variances = [sum(one.variance(kept) for one, kept in pairs) for pairs in by_rate]
+    return np.array(totals), np.sqrt(variances) / len(is_scored)
+
+
+def _noise(costs: list[list[Costs]], grid: np.ndarray, nat: float) -> np.ndarray:
+    """For each order of the rows, the steps that are left out at every rate."""
+    by_order = zip(*(costs[index] for index in np.argsort(-grid)), strict=True)
+    return np.array([is_noise(passes, nat) for passes in by_order])
+
+
+def _doubts(
+    best: int, grid: np.ndarray, totals: np.ndarray, errors: np.ndarray, nat: float
+) -> list[str]:
+    """A notice if the best rate may lie below the grid, or may owe its lead to noise."""
+    eta, top = grid[best], np.argmax(grid)
+    error = np.hypot(errors[best], errors[top])
+    if grid[top] >= _FAR * eta and error > nat and totals[top] - totals[best] < 2 * error:
+        return [
+            f"Safe-Bayes chose eta = {eta:.3g}, but the Monte Carlo error of its totals, "
+            f"{error:.3g}, is too large to tell that from {grid[top]:.3g}. Narrow any vague "
+            "priors, or fix eta."
+        ]
+    if eta == grid.min() < grid.max():
+        return [
+            f"Safe-Bayes chose eta = {eta:.3g}, at the bottom of its grid, so a smaller rate may "
+            f"predict better. Extend it: gb.SafeBayes(grid={eta:.3g} * 0.5 ** np.arange(8))."
+        ]
+    return []
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,10 @@ class SafeBayes(Selector):
     rows before it, and take the eta with the least total (Grünwald and van Ommen 2017). This aims
     at prediction, and promises nothing about the coverage of intervals. `fit.selection` holds
     each total as `loss`, with its Monte Carlo error as `mcse`.
+
+    A row whose loss cannot be estimated, because a vague prior still rules its prediction, is left
+    out at every rate. In `fit.selection.attrs`, `start` says where scoring began, and `skipped`
+    how many later rows were left out, over all the shuffles.
 
     Parameters
     ----------
@@ -58,7 +88,8 @@ class SafeBayes(Selector):
     start
         How many rows (or clusters, or items) are not scored, because the first ones measure only
         the prior. For d parameters and n rows it defaults to min(2d, n // 4), or to max(2d, d + 10)
-        for a score, whose posterior can be improper on fewer.
+        for a score, whose posterior can be improper on fewer; and then moves on to the first row
+        whose loss can be estimated. If you give it, the totals hold every row from there on.
     shuffles
         How many random orders of the rows to average over. 0 keeps their order, as `Serial` and
         `scan` rows always do.
@@ -106,30 +137,58 @@ class SafeBayes(Selector):
                 "SafeBayes predicts each row from the others, but the data are one row, as under "
                 "to_event or one multivariate distribution. Give them a plate of rows, or fix eta."
             )
-        if shuffles:
-            orders = [introductions_first(problem, order) for order in orders]
         sequence = checked_sequence(
             problem, orders[0], self.variant, self._start(problem), "SafeBayes"
         )
         grid = self._grid(problem, rng)
+        sequence = replace(sequence, nat=one_nat(problem.target, grid.max()))
         passes = [Pass(eta, order, new_seed(rng)) for eta in grid for order in orders]
-        costs = problem.sampler.workers.map(sequence.run, passes, label="Safe-Bayes")
-        totals = np.reshape([cost.pointwise.sum() for cost in costs], (len(grid), -1)).mean(1)
-        variances = np.reshape([cost.variance for cost in costs], (len(grid), -1)).sum(1)
-        if not np.isfinite(totals).any():
+        found = problem.sampler.workers.map(sequence.run, passes, label="Safe-Bayes")
+        costs = [found[index : index + len(orders)] for index in range(0, len(found), len(orders))]
+
+        is_scored = ~_noise(costs, grid, sequence.nat)
+        delay = int(is_scored.argmax(1).max())
+        is_scored[:, :delay] = False
+        totals, errors = _totals(costs, is_scored)
+        if not (is_scored.any(1).all() and np.isfinite(totals).any()):
             raise ValueError(
-                "At every rate, some row has an infinite loss under the posterior of the rows "
-                "before it, as when the support depends on a parameter. Raise start=, or fix eta."
+                "SafeBayes cannot compare the rates, because at each one the loss of some "
+                f"{design.unit} is infinite or too wild to estimate. That happens when the support "
+                "depends on a parameter, or when a vague prior rules every prediction. Narrow the "
+                "priors, or fix eta."
             )
-        errors = np.sqrt(variances) / len(orders)
-        eta = best_rate(grid, totals, errors)
+        best = int(np.argmin(np.where(np.isfinite(totals), totals, np.inf)))
+        eta = grid[best]
+        notices = _doubts(best, grid, totals, errors, sequence.nat)
+        notices += self._on_noise(is_scored, design.unit)
+        if self.start is not None:
+            is_scored, delay = np.ones_like(is_scored), 0
+            totals, errors = _totals(costs, is_scored)
         evidence = xr.Dataset(
             {"loss": ("eta", totals), "mcse": ("eta", errors)},
             coords={"eta": grid},
-            attrs={"variant": self.variant, "start": sequence.start, "shuffles": shuffles},
+            attrs={
+                "variant": self.variant,
+                "start": sequence.start + delay,
+                "skipped": int(np.sum(~is_scored[:, delay:])),
+                "shuffles": shuffles,
+            },
         )
-        at_bottom = (
-            f"Safe-Bayes chose eta = {eta:.3g}, at the bottom of its grid, so a smaller rate may "
-            f"predict better. Extend it: gb.SafeBayes(grid={eta:.3g} * 0.5 ** np.arange(8))."
-        )
-        return Choice(eta, evidence, (at_bottom,) if eta == grid.min() < grid.max() else ())
+        return Choice(eta, evidence, tuple(notices))
+
+    def _on_noise(self, is_scored: np.ndarray, unit: str) -> list[str]:
+        """A notice if the steps that were left out are many, or are in the totals after all."""
+        count = int(np.sum(~is_scored, axis=1).max())
+        if 2 * count > is_scored.shape[1]:
+            return [
+                f"Safe-Bayes chose eta on a minority of the {unit}, because the prior rules the "
+                f"predictions of the other {count:,}, whose losses are too wild to estimate. "
+                "Narrow the priors, or fix eta."
+            ]
+        if count and self.start is not None:
+            return [
+                f"The totals of Safe-Bayes from start={self.start} are swamped by the Monte Carlo "
+                f"error of {count:,} of the {unit}, whose predictions the prior still rules, so "
+                "eta was chosen without them. Leave out start=, and the totals will skip them too."
+            ]
+        return []

@@ -15,6 +15,8 @@ from scipy import sparse
 from genbayes._model.dependence.design import membership
 from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Tempering
+from genbayes._model.weights import mean_weights
+from genbayes._rates.costs import Costs
 from genbayes._rates.problem import Problem
 from genbayes._rates.reach import check_refits, has_private_latents
 from genbayes._sampling.adaptation import rewhiten
@@ -29,6 +31,17 @@ _MAX_DRAWS = 65_536
 _BLOCK = 4096
 _FEWEST_KNOTS = 8
 _KNOT_ROWS = 20_000
+# A mean rests on a few draws if fewer than this, in effect, make up its spread. Of 256 draws, a
+# normal loss has about 160, a squared error 100, and a lognormal one with a log sd of 3 about 10.
+_FEW_DRAWS = 16
+# On few rows a vague prior lets a chain wander to where the loss is only rounding error, as for a
+# negative binomial of shape e³⁶, and it sticks there. Then it starts afresh, but only so often in
+# a pass, in case the posterior is just hard.
+_MAX_RESTARTS = 4
+# A whitened chain has stalled if even the longest usual path of such steps crosses under one sd,
+_SHORTEST_STEP = 1e-3
+# or if it stays put for this many draws running, which a healthy one all but never does.
+_LONGEST_STAY = 32
 
 
 class Pass(NamedTuple):
@@ -39,30 +52,27 @@ class Pass(NamedTuple):
     seed: int
 
 
-class Costs(NamedTuple):
-    """The cost of each step from `start` on, and the Monte Carlo variance of their sum."""
-
-    pointwise: np.ndarray
-    variance: float
-
-
 class _Block(NamedTuple):
-    """Some steps, with each draw's importance weight before each, and its scaled loss on each."""
+    """Some steps, with each draw's importance weight before each, and its loss on each."""
 
     steps: sparse.csr_array
     weights: np.ndarray
     terms: np.ndarray
 
 
-def _jackknife_weights(path: Path) -> np.ndarray:
-    """Weights on the draws: a row for all of them, and then a row for all but each batch.
+def _jackknife_weights(count: int) -> np.ndarray:
+    """Weights on the draws: a row for all of them, and then a row for all but each batch."""
+    batch = np.arange(count) * _BATCHES // count
+    return 1.0 * (batch != np.arange(-1, _BATCHES)[:, None])
+
+
+def _controlled(kept: np.ndarray, path: Path) -> np.ndarray:
+    """The jackknife's weights, with control variates.
 
     The gradient of the energy has mean 0, so weights that give it mean 0 in the sample too remove
     most of the noise in a posterior mean. A wall in the support would void that, and diverges.
     """
     count, size = path.gradient.shape
-    batch = np.arange(count) * _BATCHES // count
-    kept = 1.0 * (batch != np.arange(-1, _BATCHES)[:, None])
     if count < 12 * size or path.statistics["diverging"].any():
         return kept
     controls = np.column_stack([np.ones(count), path.gradient])
@@ -71,85 +81,102 @@ def _jackknife_weights(path: Path) -> np.ndarray:
     return kept * (inverse[:, 0] @ controls.T)
 
 
-def _means(base: np.ndarray, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return base @ np.where(weights > 0, weights * values, 0) / (base @ weights)
+def _means(
+    plain: np.ndarray, controlled: np.ndarray, weights: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean under each row of jackknife weights, and whether it rests on a few draws.
+
+    Those that do get the plain weights. A controlled one can be negative, and on the one draw with
+    a vast loss it would turn the worst prediction into the best.
+    """
+    weighted = np.where(weights > 0, weights * values, 0)
+    means = controlled @ weighted / (controlled @ weights)
+    spread = abs(weighted - weights * (weighted.sum(0) / weights.sum(0)))
+    few = ~(effective_size(spread) >= _FEW_DRAWS)
+    means[:, few] = plain @ weighted[:, few] / (plain @ weights[:, few])
+    return means, few
 
 
 @dataclass(frozen=True)
 class Sequence:
-    """How to score a pass. `variant` is "randomized", "in-model" or "predictive"."""
+    """How to score a pass.
+
+    `variant` is "randomized", "in-model" or "predictive". An error below `nat` is negligible.
+    """
 
     problem: Problem
     variant: str
     start: int
+    nat: float = 1.0
     min_draws: int = 256
 
-    def __reduce__(self) -> tuple[type, tuple[Problem, str, int, int]]:
-        return Sequence, (self.problem, self.variant, self.start, self.min_draws)
+    def __reduce__(self) -> tuple[type, tuple[Problem, str, int, float, int]]:
+        return Sequence, (self.problem, self.variant, self.start, self.nat, self.min_draws)
 
     @cached_property
     def _unconstrain(self) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         return unconstrainer(self.problem.target)
 
-    def _losses(
-        self, points: np.ndarray, steps: sparse.csr_array, scaled: bool = False
-    ) -> np.ndarray:
-        """The loss of each step, with shape (points, steps), times its site's scale if asked."""
-        losses = np.concatenate(list(self.problem.target.sums(steps, points, scaled=scaled)))
+    @cached_property
+    def _mean_weights(self) -> Callable[[sparse.csr_array], np.ndarray]:
+        return mean_weights(self.problem.target, self.problem.sampler.starts[0])
+
+    def _losses(self, points: np.ndarray, steps: sparse.csr_array) -> np.ndarray:
+        """The loss of each step, with shape (points, steps)."""
+        losses = np.concatenate(list(self.problem.target.sums(steps, points)))
         return np.where(np.isnan(losses), np.inf, losses)
 
-    def _jensen_gaps(
-        self,
-        z: np.ndarray,
-        base: np.ndarray,
-        weights: np.ndarray,
-        losses: np.ndarray,
-        steps: sparse.csr_array,
+    def _losses_at_means(
+        self, z: np.ndarray, base: np.ndarray, block: _Block, means: np.ndarray, few: np.ndarray
     ) -> np.ndarray:
-        """Each step's loss at the mean of the constrained parameters, less its mean loss.
+        """Each step's loss at the mean of the constrained parameters.
 
-        Evaluating one mean costs a pass over all rows. The gap changes slowly, so on large data
-        it is interpolated between the means at a few knots.
+        Evaluating one mean costs a pass over all rows, so on large data it is done at a few knots.
+        Between them the loss is taken to drift as its posterior mean does, which is in `means`,
+        unless that rests on a `few` draws.
         """
+        steps, weights, losses = block
         target, index = self.problem.target, np.arange(weights.shape[1])
         count = min(len(index), max(_FEWEST_KNOTS, _KNOT_ROWS // target.num_rows))
         knots = np.linspace(0, index[-1], count).round().astype(int)
         joint = (base[:, None] * weights[:, knots].T).reshape(-1, len(z))
         joint /= joint.sum(1, keepdims=True)
         values = target.constrain(z, deterministic=False)
-        means = {name: np.tensordot(joint, value, 1) for name, value in values.items()}
-        gaps = self._losses(self._unconstrain(means), steps) - joint @ losses
+        centres = {name: np.tensordot(joint, value, 1) for name, value in values.items()}
+        shape = len(base), count, len(index)
+        at_knots = self._losses(self._unconstrain(centres), steps).reshape(shape)
+        drift = means[:, None] - (joint @ np.where(weights > 0, losses, 0)).reshape(shape)
         shares = np.array([np.interp(index, knots, hat) for hat in np.eye(count)])
-        return np.where(shares > 0, shares * gaps.reshape(len(base), count, -1), 0).sum(1)
+        return np.where(shares > 0, shares * (at_knots + np.where(few, 0, drift)), 0).sum(1)
 
-    def _estimates(self, z: np.ndarray, base: np.ndarray, block: _Block) -> np.ndarray:
-        """Each step's cost, under each row of jackknife weights."""
+    def _estimates(
+        self, z: np.ndarray, plain: np.ndarray, controlled: np.ndarray, block: _Block
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's cost under each row of jackknife weights, and whether few draws make it."""
         steps, weights, losses = block
-        if self.problem.target.is_scaled:
-            losses = self._losses(z, steps)
         if self.variant == "predictive":
+            power = self._mean_weights(steps)
             least = losses.min(0)
-            return least - np.log(_means(base, weights, np.exp(least - losses)))
-        estimates = _means(base, weights, losses)
+            means, few = _means(plain, controlled, weights, np.exp((least - losses) / power))
+            return least - power * np.log(means), few
+        means, few = _means(plain, controlled, weights, losses)
         if self.variant == "in-model":
-            estimates += self._jensen_gaps(z, base, weights, losses, steps)
-        return estimates
+            return self._losses_at_means(z, controlled, block, means, few), few
+        return means, few
 
     def _costs(self, path: Path, blocks: Iterable[_Block]) -> Costs:
-        """A segment's costs, with the bias and the variance that a jackknife over batches finds."""
-        base = _jackknife_weights(path)
-        estimates = np.hstack([self._estimates(path.z, base, block) for block in blocks])
-        whole, partial = estimates[0], estimates[1:]
-        if not np.isfinite(estimates).all():
-            return Costs(np.where(np.isnan(whole), np.inf, whole), np.inf)
-        unbiased = whole + (_BATCHES - 1) * (whole - partial.mean(0))
-        return Costs(unbiased, (_BATCHES - 1) * np.var(partial.sum(1)))
+        """A segment's costs, with the bias and the errors that a jackknife over batches finds."""
+        plain = _jackknife_weights(len(path.z))
+        controlled = _controlled(plain, path)
+        found = [self._estimates(path.z, plain, controlled, block) for block in blocks]
+        estimates, few = (np.hstack(parts) for parts in zip(*found, strict=True))
+        return Costs.from_jackknife(estimates, few, self.nat)
 
     def _blocks(self, z: np.ndarray, eta: float, steps: sparse.csr_array) -> Iterator[_Block]:
         seen = np.zeros((len(z), 1))
         for start in range(0, steps.shape[0], _BLOCK):
             block = steps[start : start + _BLOCK]
-            terms = self._losses(z, block, scaled=True)
+            terms = self._losses(z, block)
             before, seen = np.hsplit(np.cumsum(np.hstack([seen, terms]), 1), [-1])
             yield _Block(block, relative_weights(-eta * before), terms)
 
@@ -185,7 +212,7 @@ class Sequence:
             ensemble, more = sampler.advance(tempering, ensemble, wanted - len(terms), rng)
             paths += more
             path = joined(paths)
-            terms = np.vstack([terms, self._losses(more[0].z, runs, scaled=True)])
+            terms = np.vstack([terms, self._losses(more[0].z, runs)])
             weights = relative_weights(-one.eta * np.cumsum(np.pad(terms, [(0, 0), (1, 0)]), 1))
             reach = int(np.argmax([*(effective_size(weights[:, :-1]) < len(terms) / 2), True]))
             length = min(reach * stride, count)
@@ -196,19 +223,28 @@ class Sequence:
             blocks = self._blocks(path.z, one.eta, ahead[:length])
         return path, weights[:, reach], self._costs(path, blocks)
 
+    def _afresh(self, tempering: Tempering, rng: np.random.Generator) -> Ensemble:
+        sampler = self.problem.sampler
+        return sampler.warm(tempering, sampler.start(tempering, 1, rng), 200, rng)
+
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
         sampler, rng = self.problem.sampler, np.random.default_rng(one.seed)
-        done, segments = self.start, []
+        done, segments, restarts = self.start, [], _MAX_RESTARTS
         tempering = Tempering(one.eta * one.steps[:done].sum(0))
-        ensemble = sampler.warm(tempering, sampler.start(tempering, 1, rng), 200, rng)
+        ensemble = self._afresh(tempering, rng)
         while True:
+            if restarts and ensemble.chains[0].step_size < _SHORTEST_STEP:
+                ensemble, restarts = self._afresh(tempering, rng), restarts - 1
+                continue
             path, weights, costs = self._segment(one, done, tempering, ensemble, rng)
+            if restarts and _longest_stay(path) >= _LONGEST_STAY:
+                ensemble, restarts = self._afresh(tempering, rng), restarts - 1
+                continue
             segments.append(costs)
             done += len(costs.pointwise)
             if done == one.steps.shape[0]:
-                pointwise, variances = zip(*segments, strict=True)
-                return Costs(np.concatenate(pointwise), sum(variances))
+                return Costs.joined(segments)
 
             tempering = Tempering(one.eta * one.steps[:done].sum(0))
             chances = weights + 1e-300
@@ -233,6 +269,12 @@ def checked_sequence(
         problem, has_private_latents(problem, steps, problem.sampler.starts[0]).sum(), verb
     )
     return Sequence(problem, variant, start)
+
+
+def _longest_stay(path: Path) -> int:
+    """The most draws in a row that are at one point."""
+    moves = np.flatnonzero(np.any(path.z[1:] != path.z[:-1], axis=1))
+    return int(np.diff(moves, prepend=-1, append=len(path.z) - 1).max())
 
 
 def _autocorrelation_time(path: Path) -> float:

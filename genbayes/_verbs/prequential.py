@@ -8,12 +8,17 @@ import numpy as np
 
 from genbayes._model.dependence import Dependence
 from genbayes._rates.choices import as_selector
+from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.problem import Selector, check_count, check_option
 from genbayes._rates.sandwich import Sandwich
 from genbayes._rates.sequential import Pass, checked_sequence
 from genbayes._sampling.keys import new_seed, seed_of
 from genbayes._sampling.numerics import numerics
 from genbayes._verbs.preparation import prepare
+
+# The start that a notice advises has to hold in another run, whose draws may reach further into a
+# tail. So it lies past every step that would be noise by a standard this many times stricter.
+_MARGIN = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +36,7 @@ class Prequential:
     eta
         The learning rate.
     notices
-        What its selector found wrong, if anything.
+        What its selector found wrong, and whether a few steps make `total` mere noise.
     """
 
     pointwise: np.ndarray
@@ -51,6 +56,24 @@ class Prequential:
             f"{self.eta:.4g}, over steps {self.start} to {self.start + len(self.pointwise) - 1}"
         )
         return "\n- ".join([summary, *self.notices])
+
+
+def _noise_notices(costs: Costs, nat: float, start: int, can_switch: bool) -> tuple[str, ...]:
+    """A notice if some steps swamp the total. They stay in it, so that models share their rows."""
+    noisy = start + np.flatnonzero(is_noise([costs], nat))
+    if not len(noisy):
+        return ()
+    later = max(noisy[-1], start + np.flatnonzero(is_noise([costs], nat / _MARGIN)).max(initial=0))
+    cures = ["narrow the priors"]
+    if can_switch:
+        cures.insert(0, "use variant='predictive'")
+    if later + 1 < start + len(costs.pointwise):
+        cures.insert(0, f"pass start={later + 1} for every model that you compare")
+    where = f"step {noisy[0]}" if len(noisy) == 1 else f"{len(noisy):,} steps up to {noisy[-1]}"
+    return (
+        f"The total is swamped by the Monte Carlo error of {where}, where the prior still rules "
+        f"the prediction. To mend that, {', or '.join(cures)}.",
+    )
 
 
 @numerics()
@@ -129,9 +152,11 @@ def prequential(
     steps = problem.design.steps(None)
     sequence = checked_sequence(problem, steps, variant, start, "prequential")
     choice = selector._choose(problem, rng)
-    run = replace(sequence, min_draws=num_samples).run
+    nat = one_nat(target, choice.eta)
+    run = replace(sequence, nat=nat, min_draws=num_samples).run
     passes = [Pass(choice.eta, steps, new_seed(rng))]
     (costs,) = problem.sampler.workers.map(run, passes, label="Prequential")
-    return Prequential(
-        costs.pointwise, float(np.sqrt(costs.variance)), start, choice.eta, choice.notices
-    )
+    mcse = np.sqrt(costs.variance(np.ones(len(costs.pointwise), bool)))
+    can_switch = target.is_likelihood and variant != "predictive"
+    notices = choice.notices + _noise_notices(costs, nat, start, can_switch)
+    return Prequential(costs.pointwise, float(mcse), start, choice.eta, notices)

@@ -1,13 +1,17 @@
+import itertools
+
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import genbayes as gb
-from genbayes._rates.safe_bayes import best_rate
+from genbayes._rates.safe_bayes import _doubts
+from genbayes._sampling.sampler import Sampler
 from tests.assertions import assert_within_mcse
-from tests.models import fit, line_data, regression, toy, toy_posterior
+from tests.models import coefficients, fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
 
 Y = np.random.default_rng(0).normal(size=40)
@@ -26,6 +30,7 @@ def test_totals_match_the_exact_oracle(variant, wrong):
     exact = [exact_total(X, y, eta, variant, start or 8) for eta in found.eta.values]
     assert_within_mcse(found.loss.values, exact, found.mcse.values)
     assert result.eta == found.loss.idxmin()
+    assert (found.start, found.skipped) == (start or 8, 0)
 
 
 def test_the_reported_error_is_the_real_one():
@@ -128,10 +133,92 @@ def test_a_rare_level_does_not_leave_the_choice_to_noise():
     assert result.selection.mcse.max() < 5
 
 
-def test_a_total_that_is_least_only_by_its_noise_is_not_believed():
-    grid, errors = np.array([1, 0.5, 0.25, 0.01]), np.array([1.0, 1, 5, 40])
-    assert best_rate(grid, np.array([100.0, 90, 99, 60]), errors) == 0.5
-    assert best_rate(grid, np.array([100.0, 90, 99, 0]), errors) == 0.01
+def test_a_level_that_comes_late_in_a_series_is_skipped_at_every_rate():
+    # The two coefficients enter every row from the first, but only their sum is seen until row 30.
+    X = np.column_stack([np.ones(40), np.arange(40) < 30])
+    options = {"dependence": gb.Serial(), "num_samples": 1}
+    found = fit(regression, X, Y, eta=gb.SafeBayes([0.5, 0.125]), **options).selection
+    assert (found.start, found.skipped) == (4, 1)
+
+    def exact(eta, t):
+        spread = np.linalg.inv(np.eye(2) / 100**2 + 2 * eta * X[:t].T @ X[:t])
+        return (Y[t] - X[t] @ spread @ X[:t].T @ Y[:t] * 2 * eta) ** 2 + X[t] @ spread @ X[t]
+
+    totals = [sum(exact(eta, t) for t in range(4, 40) if t != 30) for eta in (0.5, 0.125)]
+    assert_within_mcse(found.loss.values, totals, found.mcse.values)
+
+
+def vague_poisson(X, y):
+    numpyro.sample("y", dist.Poisson(jnp.exp(X @ coefficients(X, 10.0))), obs=y)
+
+
+def test_a_log_link_and_vague_priors_do_not_leave_the_choice_to_noise():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(500), rng.normal(size=(500, 3))])
+    mean = np.exp(X @ [-1, 0.4, -0.3, 0.2])
+    y = rng.poisson(mean)
+    result = fit(vague_poisson, X, y, eta=gb.SafeBayes(), num_samples=1)
+    found = result.selection
+    assert result.eta >= 0.5
+    assert found.loss.min() > 0
+    # Learning d parameters costs about d log n, which is 25, beyond the loss of the true model.
+    assert found.loss.min() == pytest.approx(-stats.poisson.logpmf(y, mean).sum(), abs=50)
+
+
+# Until a count is seen, the prior alone bounds the second level's rate, and it comes in row 20.
+LEVELS = np.column_stack([np.arange(40) < 20, np.arange(40) >= 20]) * 1.0
+EVENTS = np.random.default_rng(0).poisson(3, 40)
+
+
+def exact_poisson_cost(eta, t):
+    """By a sum over a fine grid of the log rate of the level of row t."""
+    grid, before = np.linspace(-60, 10, 20_001), EVENTS[20 * (t // 20) : t]
+    log_posterior = eta * (before.sum() * grid - len(before) * np.exp(grid)) - grid**2 / 200
+    return special.softmax(log_posterior) @ -stats.poisson.logpmf(EVENTS[t], np.exp(grid))
+
+
+def test_the_totals_are_exact_on_the_rows_that_can_be_estimated():
+    selector = gb.SafeBayes([1, 0.5], shuffles=0)
+    found = fit(vague_poisson, LEVELS, EVENTS, eta=selector, num_samples=1).selection
+    assert (found.start, found.skipped) == (4, 1)
+    totals = [sum(exact_poisson_cost(eta, t) for t in range(4, 40) if t != 20) for eta in (1, 0.5)]
+    assert_within_mcse(found.loss.values, totals, found.mcse.values)
+
+
+def test_scoring_begins_at_the_first_row_that_can_be_estimated():
+    selector = gb.SafeBayes([1, 0.5], shuffles=0)
+    counts = 1 * (np.arange(40) >= 16)
+    result = fit(vague_poisson, LEVELS, EVENTS, eta=selector, counts=counts, num_samples=1)
+    assert (result.selection.start, result.selection.skipped) == (5, 0)
+
+
+def test_a_given_start_is_kept_and_its_noise_is_named_but_does_not_choose():
+    selector = gb.SafeBayes([1, 0.125], start=0, shuffles=0)
+    result = fit(vague_poisson, LEVELS, EVENTS, eta=selector)
+    assert (result.selection.start, result.selection.skipped) == (0, 0)
+    assert result.selection.loss.min() > 1e3
+    assert result.eta == 1
+    assert any("Leave out start=" in notice for notice in result.notices)
+
+
+def test_a_lead_within_a_large_error_is_doubted():
+    grid, totals = np.array([1, 0.25, 0.01]), np.array([100.0, 90, 400])
+    assert "too large to tell" in _doubts(1, grid, totals, np.full(3, 20.0), nat=1)[0]
+    assert _doubts(1, grid, totals, np.full(3, 2.0), nat=1) == []
+
+
+def test_a_chain_that_sticks_starts_afresh(monkeypatch):
+    warm, calls = Sampler.warm, itertools.count()
+
+    def mistuned(self, *args):
+        ensemble = warm(self, *args)
+        if (step := {1: 1e-9, 3: 1e3}.get(next(calls))) is None:
+            return ensemble
+        return ensemble._replace(chains=[ensemble.chains[0]._replace(step_size=step)])
+
+    monkeypatch.setattr(Sampler, "warm", mistuned)
+    found = fit(toy, Y, eta=gb.SafeBayes([1], start=1, shuffles=0), num_samples=1).selection
+    assert_within_mcse(found.loss.values, randomized_total(Y[:, None]), found.mcse.values)
 
 
 def test_one_row_is_refused():

@@ -24,7 +24,7 @@ GLOBAL = Y.copy()
 
 
 class Case(NamedTuple):
-    """Observations `y`, each tempered by `scale` and repeated `copies` times."""
+    """Observations `y`, each weighted by `scale` and repeated `copies` times."""
 
     model: Any
     y: np.ndarray = Y
@@ -104,7 +104,7 @@ def test_fit_and_loo(case):
     exact = -stats.norm.logpdf(case.y[used], mean, np.hypot(1, sd))
     # To first order, each value's error is that of the posterior mean, times the loss's slope.
     mcse = (abs(case.y[used] - mean) + sd) * sd / np.sqrt(result.summary()["ess_bulk"].min())
-    assert_within_mcse(found.pointwise[used], exact, mcse)
+    assert_within_mcse(found.pointwise[used] / case.scale[used], exact, mcse)
     assert found.loss == pytest.approx(case.copies @ found.pointwise)
 
 
@@ -124,7 +124,7 @@ def test_prequential_and_safe_bayes(case):
     order, exact = np.repeat(np.arange(ROWS), case.copies), 0
     for step, row in enumerate(order):
         mean, sd = case.posterior(np.bincount(order[:step], minlength=ROWS))
-        exact += sd**2 / 2 - stats.norm.logpdf(case.y[row], mean)
+        exact += case.scale[row] * (sd**2 / 2 - stats.norm.logpdf(case.y[row], mean))
     found = prequential(case.model, eta=ETA, variant="randomized", **case.options)
     assert_within_mcse(found.total, exact, found.mcse)
     selector = gb.SafeBayes([ETA], start=0, shuffles=0)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -7,7 +9,7 @@ from scipy import stats
 
 import genbayes as gb
 from tests.assertions import assert_within_mcse
-from tests.models import prequential, toy, toy_posterior
+from tests.models import poisson, prequential, toy, toy_posterior
 
 Y = np.random.default_rng(0).normal(1, size=40)
 
@@ -55,10 +57,25 @@ def test_a_selector_of_one_rate_is_accepted_but_sandwich_is_not():
         prequential(toy, Y, eta=gb.Sandwich())
 
 
-def test_a_sites_own_scale_tempers_the_posterior_but_not_the_cost():
+def test_a_sites_scale_is_a_weight_on_the_posterior_and_on_the_cost():
     mean, sd = np.array([toy_posterior(Y[:t], 0.5) for t in range(40)]).T
     found = prequential(gb.tempered(toy, 0.5), Y, eta=1)
-    assert_within_mcse(found.total, -stats.norm.logpdf(Y, mean, np.hypot(sd, 1)).sum(), found.mcse)
+    exact = -0.5 * stats.norm.logpdf(Y, mean, np.hypot(sd, 1)).sum()
+    assert_within_mcse(found.total, exact, found.mcse)
+    assert found.notices == ()
+
+
+def test_a_total_that_is_noise_says_so_and_its_cures_work():
+    X, y = np.eye(2)[1 * (np.arange(40) >= 10)], np.random.default_rng(0).poisson(3, 40)
+    (notice,) = prequential(poisson, X, y, eta=1, variant="randomized").notices
+    assert "swamped" in notice
+    assert "variant='predictive'" in notice
+    start = int(re.search(r"start=(\d+)", notice)[1])
+    assert start > 10
+    for cure in ({"variant": "randomized", "start": start}, {"variant": "predictive"}):
+        cured = prequential(poisson, X, y, eta=1, **cure)
+        assert cured.notices == ()
+        assert cured.mcse < 1
 
 
 def test_the_selectors_notices_are_kept():

@@ -33,7 +33,6 @@ class Design:
 
     unit = "rows"
     keeps_order = False
-    steps_commute = True
     entries_per_row = 1.0
 
     def __init__(self, counts: np.ndarray) -> None:

@@ -42,7 +42,6 @@ class Pairs:
 
 class PairDesign(Design):
     unit = "items"
-    steps_commute = False
 
     def __init__(self, counts: np.ndarray, items: np.ndarray, num_items: int) -> None:
         super().__init__(counts)
