@@ -24,6 +24,7 @@ def wrong_model(seed):
         risk(result.get_samples()["beta"].mean(0), truth),
         risk(exact_posterior(X, y, GRID[np.argmin(totals)])[0], truth),
         risk(exact_posterior(X, y, 1)[0], truth),
+        result.selection.start > len(y) // 4 or result.selection.skipped > 0,
         *((result.selection.loss - totals) / result.selection.mcse).values,
     )
 
@@ -36,7 +37,8 @@ def right_model(seed):
 if __name__ == "__main__":
     rates = [right_model(seed) for seed in range(RUNS)]
     print(f"Right model: eta = 1 in {rates.count(1)} of {RUNS} runs", flush=True)
-    risks, errors = np.split(np.array([wrong_model(seed) for seed in range(RUNS)]), [3], axis=1)
+    runs = np.array([wrong_model(seed) for seed in range(RUNS)])
+    risks, left_out, errors = np.split(runs, [3, 4], axis=1)
     for name, column in zip(["Safe-Bayes", "exact Safe-Bayes", "Bayes"], risks.T, strict=True):
         print(
             f"Wrong model, {name}: risk {column.mean():.4f} ± {column.std(ddof=1) / RUNS**0.5:.4f}"
@@ -45,3 +47,4 @@ if __name__ == "__main__":
         f"Totals less the exact ones, in reported errors: mean {errors.mean():.2f}, "
         f"sd {errors.std():.2f}, largest {abs(errors).max():.2f} of {errors.size}"
     )
+    print(f"Rows were left out as noise in {left_out.sum():.0f} of {RUNS} runs")
