@@ -138,7 +138,6 @@ def build_target(call: Call) -> Target:
             "log_jacobian": sum(jnp.sum(value) for value in jacobians.values()),
             "terms": _join(data, terms),
             "site_totals": jnp.stack([jnp.sum(rows) for rows in terms]),
-            "losses": _join(data, [site.by_row(site.losses) for site in data]),
             # JAX sorts the keys of a dict, whereas users expect the order of the model.
             "parameters": [{name: sites[name]["value"]} for name in layout],
             "values": [{name: value} for name, value in recorded.items()],

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, ExpandedDistribution, Independent, constraints
 
-from genbayes._model import latents
+from genbayes._model import energy, latents
 from genbayes._model.factors import Factor
 from genbayes._model.messages import unwrap
 from genbayes._model.observations import broadcasts_to
-from genbayes._model.program import Program
 from genbayes._model.sites import Observed, is_data
 from genbayes._model.target import Target
 from genbayes._model.tracing import trace
@@ -57,12 +56,6 @@ def _pair(site: Observed) -> tuple[Any, Any] | None:
     return observed, centre
 
 
-def _with_slopes(program: Program, name: str, data: list[Any], inputs: tuple[Any, Any]) -> Any:
-    points, directions = inputs
-    along = partial(jax.jvp, partial(program.call, data, name), (points[0],))
-    return jax.vmap(lambda direction: along((direction,)))(directions)
-
-
 def residuals_of(target: Target) -> Residuals:
     """Each observation less its prediction, or less the centre of its distribution.
 
@@ -83,16 +76,9 @@ def residuals_of(target: Target) -> Residuals:
             parts.append(residuals.ravel()[picked[: max(_ENOUGH, 10 * target.size)]])
         return {"residuals": jnp.concatenate(parts)}
 
-    traced, size = trace(evaluate, None, np.zeros(target.size)), target.size
+    traced = trace(evaluate, None, np.zeros(target.size))
 
     def at(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        points = np.broadcast_to(z, (size, size))
-        # Forward mode raises this for a function that has only a custom_vjp.
-        with suppress(TypeError):
-            values, slopes = zip(
-                *traced.batches(_with_slopes, "residuals", points, np.eye(size)), strict=True
-            )
-            return values[0][0], -np.concatenate(slopes).T
-        return np.zeros(0), np.zeros((0, size))
+        return traced.once("residuals", z), -energy.jacobian(traced, "residuals", z)
 
     return at

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from genbayes._model import quadratic
 from genbayes._model.blocks import Blocked, total_in_blocks, weighted_sum
-from genbayes._model.jaxprs import type_of, uses
-from genbayes._model.program import Program
+from genbayes._model.jaxprs import size_of, type_of, uses
+from genbayes._model.program import Program, Traced
 from genbayes._model.quadratic import Quadratic
 
 
@@ -45,7 +46,7 @@ def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.
     return jnp.hstack([value, gradient, extras])
 
 
-def slopes(
+def _slopes(
     program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
 ) -> jax.Array:
     """The derivative of every row at one point, along each of a batch of directions."""
@@ -58,7 +59,7 @@ def slopes(
     return jax.vmap(jax.linear_transpose(pull_back, values))((directions,))[0]
 
 
-def row_gradients(
+def _row_gradients(
     program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
 ) -> jax.Array:
     """The gradients of a batch of rows at one point, by a backward pass for each."""
@@ -68,17 +69,27 @@ def row_gradients(
 
 
 @lru_cache(maxsize=16)
-def has_slopes(program: Program) -> bool:
-    """Whether `slopes` can run. An ODE solver's backward pass, for one, cannot be transposed."""
-    if not uses(jaxpr := program.select("terms"), "custom_vjp_call"):
+def _has_slopes(program: Program, name: str) -> bool:
+    """Whether `_slopes` can run. An ODE solver's backward pass, for one, cannot be transposed."""
+    if not uses(jaxpr := program.select(name), "custom_vjp_call"):
         return True
     *data, z = (type_of(v) for v in jaxpr.invars)
     batch = jax.ShapeDtypeStruct((1, *z.shape), z.dtype)
     try:
-        jax.eval_shape(partial(slopes, program, "terms"), data, (batch, batch))
+        jax.eval_shape(partial(_slopes, program, name), data, (batch, batch))
     except Exception:
         return False
     return True
+
+
+def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:
+    """The gradient of each number in a vector entry, with shape (numbers, coordinates)."""
+    if _has_slopes(traced.program, name):
+        inputs = np.broadcast_to(z, (len(z), len(z))), np.eye(len(z))
+        return np.concatenate(list(traced.batches(_slopes, name, *inputs))).T
+    rows = np.arange(size_of(traced.program.select(name).outvars[0]))
+    inputs = np.broadcast_to(z, (len(rows), len(z))), rows
+    return np.concatenate(list(traced.batches(_row_gradients, name, *inputs)))
 
 
 def gradients(program: Program, name: str, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:

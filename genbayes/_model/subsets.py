@@ -17,7 +17,7 @@ from genbayes._model.program import Traced
 from genbayes._model.proofs import Trial, applies, uneven
 from genbayes._model.tracing import trace
 
-_ENTRIES = ("log_prior", "terms", "losses")
+_ENTRIES = ("log_prior", "terms")
 # Each size is compiled apart, so sizes are far between, and stop where a gradient is cheap anyway.
 _SHRINKAGE = 4
 _FEWEST_ROWS = 1500

@@ -235,31 +235,19 @@ class Target:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
         return self.traced.stream("terms", points)
 
-    def losses(self, points: np.ndarray) -> Iterator[np.ndarray]:
-        """Like `terms`, but with no site's scale applied."""
-        return self.sums(sparse.eye_array(self.num_rows, format="csr"), points, scaled=False)
-
-    def sums(
-        self, groups: sparse.csr_array, points: np.ndarray, *, scaled: bool = True
-    ) -> Iterator[np.ndarray]:
-        """`groups @ terms`, or `groups @ losses`, in batches of shape (points, groups)."""
-        name = "losses" if self.is_scaled and not scaled else "terms"
+    def sums(self, groups: sparse.csr_array, points: np.ndarray) -> Iterator[np.ndarray]:
+        """`groups @ terms`, in batches of shape (points, groups)."""
         traced, columns = self._subsets.holding(used := np.unique(groups.indices))
-        batches = traced.stream(name, points)
-        identity = sparse.eye_array(self.num_rows, format="csr")
-        if groups.shape == identity.shape and not (groups != identity).nnz:
+        batches = traced.stream("terms", points)
+        if groups.shape[0] == groups.nnz == self.num_rows and np.all(groups.diagonal() == 1):
+            # Each row is a group of its own.
             return batches
         groups = groups[:, used]
         return ((groups @ batch.T[columns]).T for batch in batches)
 
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""
-        if not energy.has_slopes(self.traced.program):
-            inputs = np.broadcast_to(z, (self.num_rows, len(z))), np.arange(self.num_rows)
-            return np.concatenate(list(self.traced.batches(energy.row_gradients, "terms", *inputs)))
-        points = np.broadcast_to(z, (len(z), len(z)))
-        slopes = self.traced.batches(energy.slopes, "terms", points, np.eye(len(z)))
-        return np.concatenate(list(slopes)).T
+        return energy.jacobian(self.traced, "terms", z)
 
     def log_prior(self, points: np.ndarray) -> np.ndarray:
         """The log prior of unconstrained points, Jacobians included."""

@@ -66,8 +66,8 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
     assert len(fewer) == ROWS // 4
     whole = total_and_gradient(target.traced, weights, z)
     np.testing.assert_allclose(total_and_gradient(traced, fewer, z), whole, rtol=1e-12)
-    (total,) = target.sums(sparse.csr_array(weights[None]), z[None], scaled=False)
-    np.testing.assert_allclose(total[0], next(target.losses(z[None])) @ weights, rtol=1e-12)
+    (total,) = target.sums(sparse.csr_array(weights[None]), z[None])
+    np.testing.assert_allclose(total[0], next(target.terms(z[None])) @ weights, rtol=1e-12)
 
     every_row = np.arange(1.0, ROWS + 1)
     whole = total_and_gradient(target.traced, every_row, z)
