@@ -85,8 +85,8 @@ def _has_slopes(program: Program, name: str) -> bool:
 def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:
     """The gradient of each number in a vector entry, with shape (numbers, coordinates)."""
     if _has_slopes(traced.program, name):
-        inputs = np.broadcast_to(z, (len(z), len(z))), np.eye(len(z))
-        return np.concatenate(list(traced.batches(_slopes, name, *inputs))).T
+        points = np.broadcast_to(z, (len(z), len(z)))
+        return np.concatenate(list(traced.batches(_slopes, name, points, np.eye(len(z))))).T
     rows = np.arange(size_of(traced.program.select(name).outvars[0]))
     inputs = np.broadcast_to(z, (len(rows), len(z))), rows
     return np.concatenate(list(traced.batches(_row_gradients, name, *inputs)))
