@@ -144,7 +144,7 @@ def build_target(call: Call) -> Target:
             "active": _join(data, [site.by_row(1.0 * site.mask) for site in data]),
             "observed": [(site.value, site.weight, site.mask) for site in data],
             "weights": _join(data, [site.by_row(site.full_weight) for site in data]),
-            "scoring": [(site.full_weight, site.forms) for site in data],
+            "scoring": [(site.full_weight, site.forms, site.settings) for site in data],
             "coupling": jnp.stack([site.coupling() for site in data]),
         }
 

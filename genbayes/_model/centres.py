@@ -11,10 +11,11 @@ import numpy as np
 from numpyro.distributions import Distribution, ExpandedDistribution, Independent, constraints
 
 from genbayes._model import energy, latents
+from genbayes._model.differences import differences
 from genbayes._model.factors import Factor
 from genbayes._model.messages import unwrap
 from genbayes._model.observations import broadcasts_to
-from genbayes._model.sites import Observed, is_data
+from genbayes._model.sites import Observed
 from genbayes._model.target import Target
 from genbayes._model.tracing import trace
 
@@ -56,24 +57,36 @@ def _pair(site: Observed) -> tuple[Any, Any] | None:
     return observed, centre
 
 
-def residuals_of(target: Target) -> Residuals:
+def _rows_to_use(weights: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` rows in no order, each as often as its weight deserves."""
+    # The same irregular rows on every call, so that no pattern in their order matters.
+    rng = np.random.default_rng(0)
+    if np.ptp(weights) == 0:
+        return rng.permutation(len(weights))[:count]
+    return rng.choice(len(weights), count, p=weights / weights.sum())
+
+
+def residuals_of(target: Target, counts: np.ndarray) -> Residuals:
     """Each observation less its prediction, or less the centre of its distribution.
 
-    Sites that have neither are left out, and masked observations are NaN.
+    If no site has either, they are read from the code of the losses. Masked observations are NaN.
     """
+    enough = max(_ENOUGH, 10 * target.size)
+    weights = counts * target.once("weights", np.zeros(target.size))
 
     def evaluate(_: None, z: jax.Array) -> dict[str, Any]:
         sites = target.call.run(partial(latents.constrain, target.layout, z))[0]
+        found = []
+        for site, rows in ((Observed(sites[data.name]), data.rows) for data in target.sites):
+            if (pair := _pair(site)) is not None:
+                residuals = jnp.atleast_1d(pair[0] - pair[1])
+                if site.axis is not None and site.shape == residuals.shape:
+                    residuals = jnp.moveaxis(jnp.where(site.mask, residuals, jnp.nan), site.axis, 0)
+                found.append((residuals, weights[rows]))
         parts = [jnp.zeros(0)]
-        for site in (Observed(site) for site in sites.values() if is_data(site)):
-            if (pair := _pair(site)) is None:
-                continue
-            residuals = pair[0] - pair[1]
-            if site.shape == residuals.shape:
-                residuals = jnp.where(site.mask, residuals, jnp.nan)
-            # The same irregular rows on every call, so that no pattern in their order matters.
-            picked = np.random.default_rng(0).permutation(residuals.size)
-            parts.append(residuals.ravel()[picked[: max(_ENOUGH, 10 * target.size)]])
+        for residuals, by_row in found or [(x, weights) for x in differences(target.traced, z)]:
+            by_row = by_row if len(by_row) == len(residuals) else np.ones(len(residuals))
+            parts.append(residuals[_rows_to_use(by_row, enough)].ravel()[:enough])
         return {"residuals": jnp.concatenate(parts)}
 
     traced = trace(evaluate, None, np.zeros(target.size))

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable
 from functools import partial
 from numbers import Number
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from genbayes._scoring.arrays import namespace
 from genbayes._scoring.losses import Loss
 from genbayes._scoring.rules import Rule
 from genbayes._scoring.rules.forms import Form
-from genbayes._scoring.rules.naming import describe
+from genbayes._scoring.rules.naming import describe, traced_settings
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -36,6 +35,7 @@ class Factor(Unit):
         "kept",
         "act",
         "forms",
+        "settings",
     )
     pytree_aux_fields = ("name", "kind", "label", "domain", "is_custom")
 
@@ -51,6 +51,7 @@ class Factor(Unit):
     kept: Any = None
     act: Any = None
     forms: tuple[Form, ...]
+    settings: tuple[Any, ...]
     # These hold closures, so `scan` drops them.
     quote: Distribution | Unnormalized | None = None
     evaluate: Callable[[Any], Any] | None = None
@@ -115,6 +116,7 @@ def loss_factor(
     support = getattr(loss, "support", constraints.real)
     factor = _evaluate(name, partial(loss, prediction), obs, support, weight)
     factor.kind, factor.label, factor.is_custom = "loss", _label(loss), not isinstance(loss, Loss)
+    factor.settings = traced_settings(loss)
     factor.act = prediction if is_array else None
     _add_site(factor)
 
@@ -168,7 +170,7 @@ def score_factor(
     field = q.field(obs) if isinstance(q, Unnormalized) else None
     factor = _evaluate(name, partial(rule, q), obs, q.support, weight, field is not None)
     factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
-    factor.quote = q
+    factor.quote, factor.settings = q, traced_settings(rule)
     if isinstance(rule, Rule):
         factor.forms = rule._forms(q.support, obs.shape)
     _add_site(factor)
@@ -249,7 +251,7 @@ def _checked_weight(name: str, weight: Any, shape: tuple[int, ...]) -> Any:
 
 def _label(function: Any) -> str:
     """A name that two losses share only if they compute the same thing."""
-    return describe(function) if isinstance(function, FunctionType | partial) else repr(function)
+    return repr(function) if isinstance(function, Loss) else describe(function)
 
 
 def _add_site(factor: Factor) -> None:

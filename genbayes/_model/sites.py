@@ -214,6 +214,11 @@ class Observed:
         return getattr(self.site["fn"], "forms", ())
 
     @property
+    def settings(self) -> tuple[Any, ...]:
+        """The traced values that a user's own function closes over, which its label cannot show."""
+        return getattr(self.site["fn"], "settings", ())
+
+    @property
     def unmasked(self) -> jax.Array:
         """The losses as they were before any mask hid them."""
         fn = self.site["fn"]

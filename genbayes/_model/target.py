@@ -120,6 +120,11 @@ class Target:
         return kinds.pop() if len(kinds) == 1 else "loss"
 
     @property
+    def may_flatten(self) -> bool:
+        """Whether the loss may level off far from the data, as a score or a user's own loss can."""
+        return any(site.kind == "score" or site.is_custom for site in self.sites)
+
+    @property
     def is_scaled(self) -> bool:
         return any(site.is_scaled for site in self.sites)
 

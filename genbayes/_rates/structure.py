@@ -76,5 +76,7 @@ def structure_of(problem: Problem) -> Structure:
         u = np.nan_to_num(target.row_gradients(z), posinf=1, neginf=-1)[counts > 0]
         touches.append(counts[counts > 0] @ (u != 0))
         entangled.append(_entangled(u / np.maximum(abs(u).max(1, keepdims=True), 1e-300)))
+        if not entangled[-1].any() and touches[-1].min() >= _FEW_IN_HIERARCHY:
+            break
     num_rows = problem.design.num_rows
     return Structure(modes, min(entangled, key=np.sum), np.max(touches, axis=0), num_rows)

@@ -22,20 +22,26 @@ class _Scoring(NamedTuple):
     observations: bytes
     weights: np.ndarray
     forms: tuple[Form, ...]
+    settings: bytes
 
 
 def _digest(*arrays: Any) -> bytes:
-    return hashlib.sha256(b"".join(np.asarray(x, float).tobytes() for x in arrays)).digest()
+    # Adding 0 makes one number of 0 and −0.
+    return hashlib.sha256(b"".join((np.asarray(x, float) + 0.0).tobytes() for x in arrays)).digest()
 
 
 def _scorings(handle: Handle) -> list[_Scoring]:
     """The data sites, in an order that does not depend on their names."""
     target, z = handle.problem.target, handle.draws.flat[0]
-    found = zip(target.sites, target.once("observed", z), target.once("scoring", z), strict=True)
-    sites = [
-        _Scoring(site.label, _digest(np.nan_to_num(values)), weights, forms)
-        for site, (values, _, _), (weights, forms) in found
-    ]
+    scorings = (target.once("scoring", point) for point in (z, z + 1))
+    sites = []
+    for site, (values, _, _), (weights, forms, settings), (*_, moved) in zip(
+        target.sites, target.once("observed", z), *scorings, strict=True
+    ):
+        # What moves with the parameters is a part of the model, which may differ between fits.
+        fixed = [x for x, other in zip(settings, moved, strict=True) if np.array_equal(x, other)]
+        observations = _digest(np.nan_to_num(values))
+        sites.append(_Scoring(site.label, observations, weights, forms, _digest(*fixed)))
     return sorted(sites, key=lambda site: (site.label, site.observations, site.weights.sum()))
 
 
@@ -101,6 +107,8 @@ def _difference(first: list[_Scoring], second: list[_Scoring]) -> str | None:
     labels = [[site.label for site in sites] for sites in (first, second)]
     if labels[0] != labels[1]:
         return f"losses differ: {labels[0]} and {labels[1]}. {_SAME_ROWS}"
+    if [site.settings for site in first] != [site.settings for site in second]:
+        return f"losses differ in the values that they close over. {_SAME_ROWS}"
     if [site.observations for site in first] != [site.observations for site in second]:
         return f"observations differ. {_SAME_ROWS}"
     if not all(_agree(a.weights, b.weights) for a, b in zip(first, second, strict=True)):

@@ -34,8 +34,7 @@ def plateau_share(handle: Handle) -> float:
     """
     problem, (weights, warp) = handle.problem, handle.tempering
     target, sampler = problem.target, problem.sampler
-    may_flatten = any(site.kind == "score" or site.is_custom for site in target.sites)
-    if not may_flatten or target.has_improper_prior or target.size > MAX_MODE_SIZE:
+    if not target.may_flatten or target.has_improper_prior or target.size > MAX_MODE_SIZE:
         return 0.0
     mode = handle.draws.ensemble.mode or sampler.find_modes(handle.tempering)[0]
     if mode.scale is None:

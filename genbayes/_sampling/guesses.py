@@ -34,17 +34,22 @@ def _leading_coordinates(target: Target) -> list[int]:
     return [index for span in spans for index in span[:_ENTRIES_PER_SITE]]
 
 
-def _keeps_pulling(loss: Objective, z: np.ndarray, coordinates: list[int]) -> bool:
-    """Whether the loss has a slope, and one that only rises along each of these coordinates."""
-    has_slope = False
+def _keeps_pulling(
+    loss: Objective, z: np.ndarray, coordinates: list[int], may_flatten: bool
+) -> bool:
+    """Whether the loss has a slope, and one that only rises along each of these coordinates.
+
+    A coordinate with no slope is a hyperparameter, unless the loss is of a kind that `may_flatten`.
+    """
+    has_slope = []
     for index in coordinates:
         points = z + np.outer(_OFFSETS, np.arange(len(z)) == index)
         slopes = np.array([loss(point)[1][index] for point in points])
         slopes = slopes[np.isfinite(slopes)]
         if np.any(np.diff(slopes) < -_ROUNDING * abs(slopes[1:])):
             return False
-        has_slope |= slopes.any()
-    return has_slope
+        has_slope.append(slopes.any())
+    return all(has_slope) if may_flatten else any(has_slope)
 
 
 def _landmarks(target: Target) -> np.ndarray:
@@ -68,23 +73,23 @@ def _scan(loss: Objective, z: np.ndarray, trials: dict[int, np.ndarray]) -> np.n
 
 
 @np.errstate(all="ignore")
-def find_guesses(target: Target, z: np.ndarray) -> tuple[np.ndarray, ...]:
+def find_guesses(target: Target, counts: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, ...]:
     """Points to descend from besides `z`; none if the loss pulls towards its data from anywhere.
 
     They are robust fits of the model's centres to the observations, the prior's mode, and the best
     of a scan over the prior's range and the values in the data.
     """
-    every_row, coordinates = np.ones(target.num_rows), _leading_coordinates(target)
-    loss = target.objective(Tempering(every_row), prior=0)
-    if target.size > MAX_GUESSED_SIZE or _keeps_pulling(loss, z, coordinates):
+    coordinates = _leading_coordinates(target)
+    loss = target.objective(Tempering(counts), prior=0)
+    if target.size > MAX_GUESSED_SIZE or _keeps_pulling(loss, z, coordinates, target.may_flatten):
         return ()
-    energy, prior = (target.objective(Tempering(w)) for w in (every_row, 0 * every_row))
+    energy, prior = (target.objective(Tempering(w)) for w in (counts, 0 * counts))
     widths = coordinate_widths(prior, z, flat=_FLAT_WIDTH)
     is_proper = widths < _FLAT_WIDTH
     centre = descend(prior, z, np.diag(widths)[:, is_proper])[0]
 
     # The subsets are a device of the search, and the same on every call.
-    fits, is_read = robust_fits(residuals_of(target), z, widths, np.random.default_rng(0))
+    fits, is_read = robust_fits(residuals_of(target, counts), z, widths, np.random.default_rng(0))
     # Scales and hyperparameters then follow the centres, which keeps them out of a funnel's neck.
     guesses = [descend(energy, fit, np.eye(len(z))[:, ~is_read])[0] for fit in fits]
 
@@ -94,4 +99,9 @@ def find_guesses(target: Target, z: np.ndarray) -> tuple[np.ndarray, ...]:
         for j in coordinates
     }
     guesses += [centre, _scan(loss, centre, trials)]
+    if not is_proper.all():
+        # Under a flat prior, the descent of a scale can overshoot on to the loss's plateau.
+        guesses += [
+            _scan(loss, fit, {j: landmarks for j in trials if not is_read[j]}) for fit in fits
+        ]
     return tuple(guess for guess in guesses if np.isfinite(np.hstack(energy(guess))).all())

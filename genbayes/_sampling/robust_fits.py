@@ -1,10 +1,13 @@
 """Rough fits of a model's centres to its observations, which outliers cannot capture."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from genbayes._model.centres import Residuals
+from genbayes._sampling.modes import descend
+from genbayes._sampling.whitening import coordinate_widths
 
 # Each step solves the linearised problem, so a linear model needs one and a log link a few.
 _STEPS = 12
@@ -14,6 +17,8 @@ _REWEIGHTINGS = 15
 _SUBSETS = 150
 # Past this many coefficients, hardly any subset is free of outliers.
 _MAX_SUBSET = 30
+# A curve is also fitted from these values of each coordinate, which is often a logarithm.
+_CURVE_STARTS = np.linspace(-7, 7, 8)
 # The ridge, as a share of the weakest column, only chooses among steps that fit equally well.
 _RIDGE = 1e-4
 
@@ -86,6 +91,22 @@ def _gauss_newton(
     return z
 
 
+def _best_of_descents(residuals_at: Residuals, fit: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The least mean absolute residual of `fit` and of a descent from each start.
+
+    A linearised step can throw a curve flat, as with a rate of decay, and it never comes back.
+    """
+    residuals = residuals_at(fit)[0]
+    rows = np.isfinite(residuals)
+
+    def misfit(z: np.ndarray, unit: float = np.mean(abs(residuals[rows]))) -> tuple[float, Any]:
+        residuals, slopes = (x[rows] / unit for x in residuals_at(z))
+        return np.nan_to_num(abs(residuals).sum(), nan=np.inf), -np.sign(residuals) @ slopes
+
+    ends = (descend(misfit, z, np.diag(coordinate_widths(misfit, z)))[0] for z in starts)
+    return min([fit, *ends], key=lambda z: misfit(z)[0])
+
+
 def robust_fits(
     residuals_at: Residuals, z: np.ndarray, widths: np.ndarray, rng: np.random.Generator
 ) -> tuple[list[np.ndarray], np.ndarray]:
@@ -93,11 +114,15 @@ def robust_fits(
 
     `widths` are the prior's, which share a step among coordinates that could each take it.
     """
-    is_read = np.count_nonzero(np.nan_to_num(residuals_at(z)[1]), axis=0) > 0
+    slopes = np.nan_to_num(residuals_at(z)[1])
+    is_read = np.count_nonzero(slopes, axis=0) > 0
     if not is_read.any():
         return [], is_read
     fits = [_gauss_newton(residuals_at, z, lambda r, s: _least_absolute(r, s, widths), np.mean)]
     if is_read.sum() <= _MAX_SUBSET:
+        if not np.allclose(np.nan_to_num(residuals_at(z / 2)[1]), slopes, atol=0):
+            spread = rng.permuted(np.tile(_CURVE_STARTS, (len(z), 1)), axis=1).T
+            fits = [_best_of_descents(residuals_at, fits[0], np.where(is_read, spread, z))]
         fits.append(
             _gauss_newton(
                 residuals_at, fits[0], lambda r, s: _least_trimmed(r, s, widths, rng), np.median

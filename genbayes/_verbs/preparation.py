@@ -90,11 +90,9 @@ def prepare(
     if init_strategy is not None:
         candidates = strategy_points(target, init_strategy, random_keys(rng, _TRIES))
     check_ranges(target.traced, candidates[0])
-    if init_strategy is None:
-        starts = usable_starts(target, candidates, num_starts, partial(_prior_draws, target, rng))
-        guesses = find_guesses(target, starts[0])
-    else:
-        starts, guesses = usable_starts(target, candidates, num_starts), ()
+    fallback = partial(_prior_draws, target, rng) if init_strategy is None else tuple
+    starts = usable_starts(target, candidates, num_starts, fallback)
     design = design_of(target, dependence, counts, starts[0])
+    guesses = find_guesses(target, design.counts, starts[0]) if init_strategy is None else ()
     check_gradients(target, np.vstack([starts, *guesses, probes]))
     return Problem(replace(sampler, starts=starts, guesses=guesses), design)

@@ -4,6 +4,7 @@ import re
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -184,3 +185,25 @@ def test_a_scale_is_a_weight():
     exact = WEIGHTS * (Y - by_scale.get_samples()["beta"] @ X.T) ** 2
     found = by_scale.to_arviz(pointwise=True)["loss"]["y"].values
     np.testing.assert_allclose(found.reshape(exact.shape), exact, rtol=1e-5)
+
+
+class Setting:
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda power: lambda act, obs, *, p=power: abs(obs - act) ** p,
+        lambda power: (lambda held: lambda act, obs: abs(obs - act) ** held.value)(Setting(power)),
+        lambda power: (lambda p: lambda act, obs: abs(obs - act) ** p)(jnp.clip(power, 0, 9)),
+    ],
+)
+def test_custom_losses_differ_by_whatever_they_hold(make):
+    def with_power(power, obs):
+        return lambda: gb.loss_factor("y", make(power), numpyro.sample("a", dist.Normal()), obs=obs)
+
+    check(with_power(1.0, [0.0, 1]), with_power(1.0, [-0.0, 1]))
+    with pytest.raises(ValueError, match="losses differ"):
+        check(with_power(1.0, [0.0, 1]), with_power(2.0, [0.0, 1]))

@@ -172,4 +172,63 @@ def test_the_prior_gives_the_starts_where_the_loss_is_undefined_near_zero():
 def test_a_convex_loss_pays_for_no_guesses():
     X, y = line_data(0)
     for target in (target_of(regression, X, y), target_of(logistic, X, y > 1)):
-        assert find_guesses(target, np.ones(2)) == ()
+        assert find_guesses(target, np.ones(target.num_rows), np.ones(2)) == ()
+
+
+ROBUST = gb.rules.DensityPower(0.5)
+
+
+def vague(name):
+    return numpyro.sample(name, dist.Normal(0, 100))
+
+
+@pytest.mark.parametrize("by_counts", [True, False])
+def test_the_bulk_of_the_data_may_be_a_few_heavy_rows(by_counts):
+    def model(y, weight):
+        gb.score_factor("y", ROBUST, dist.Normal(vague("a"), 2), obs=y, weight=weight)
+
+    y = np.r_[np.arange(47.0, 54), np.linspace(-3, 3, 25)]
+    heavy = np.r_[20, 50, 100, 135, 100, 50, 20, np.ones(25)]
+    weight, counts = (np.ones(32), heavy) if by_counts else (heavy, None)
+    assert gb.estimate(model, y, weight, counts=counts).params["a"] == pytest.approx(50)
+
+
+@pytest.mark.parametrize("key", range(3))
+def test_a_robust_curve_is_found_from_any_start(key):
+    def decay(t, y):
+        mean = 10 * vague("a") * jnp.exp(-numpyro.sample("rate", dist.HalfNormal(1)) * t)
+        gb.score_factor("y", ROBUST, dist.Normal(mean, 2), obs=y)
+
+    rng = np.random.default_rng(key)
+    t = rng.uniform(0, 100, 200)
+    y = 500 * np.exp(-0.02 * t) * (np.arange(200) >= 20) + rng.normal(0, 2, 200)
+    found = gb.estimate(decay, t, y, rng_key=key)
+    assert abs(found.params["rate"] - 0.02) < 4 * found.std_errors["rate"] < 1e-3
+
+
+def test_a_loss_that_hides_its_prediction_finds_the_bulk():
+    def model(x, y):
+        numpyro.factor("y", -biweight(vague("a") + vague("b") * x, y))
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    found = gb.estimate(model, x, (50 + 30 * x) * (np.arange(200) >= 20) + noise, data_sites="y")
+    assert abs(found.params["b"] - 30) < 4 * found.std_errors["b"] < 1
+
+
+def test_a_convex_site_does_not_hide_a_flat_one():
+    def model(y):
+        gb.loss_factor("far", biweight, vague("a"), obs=50 + y)
+        gb.loss_factor("near", gb.losses.Squared(), vague("b"), obs=y)
+
+    assert gb.estimate(model, np.linspace(-1, 1, 20)).params["a"] == pytest.approx(50)
+
+
+def test_flat_priors_leave_a_robust_scale_free_of_its_units():
+    def model(y):
+        supports = dist.constraints.real, dist.constraints.positive
+        a, s = (numpyro.sample(str(c), dist.ImproperUniform(c, (), ())) for c in supports)
+        gb.score_factor("y", ROBUST, dist.Normal(a, s), obs=y)
+
+    y = np.random.default_rng(0).normal(30, 5, 60)
+    small, large = (gb.estimate(model, unit * y).summary() for unit in (1, 1e5))
+    np.testing.assert_allclose(large, 1e5 * small, rtol=1e-3)
