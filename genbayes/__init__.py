@@ -5,7 +5,9 @@
 from numpyro import sample as _  # noqa: F401
 
 from genbayes import families, losses, plots, rules
-from genbayes._model.dependence import Clusters, Pairs, Serial
+from genbayes._decisions import ExtendedLikelihood, bayes_act, sequential_quote, worst_case
+from genbayes._dependence import Clusters, Pairs, Serial
+from genbayes._fit import Fit
 from genbayes._model.factors import loss_factor, score_factor
 from genbayes._model.tempering import tempered
 from genbayes._rates.coarsened import Coarsened
@@ -13,8 +15,6 @@ from genbayes._rates.coverage import Coverage
 from genbayes._rates.information_matching import InformationMatching
 from genbayes._rates.safe_bayes import SafeBayes
 from genbayes._rates.sandwich import Sandwich
-from genbayes._results.fit import Fit
-from genbayes._scoring.decisions import ExtendedLikelihood, bayes_act, sequential_quote, worst_case
 from genbayes._scoring.exponential_family import ExponentialFamily
 from genbayes._scoring.unnormalized import Unnormalized
 from genbayes._verbs.estimate import estimate

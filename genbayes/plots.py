@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from genbayes._results.figures import canvas
-from genbayes._results.figures.checks import influence, predictive, sensitivity, width
-from genbayes._results.figures.draws import energy, estimates, ranks
-from genbayes._results.figures.rate import selection
-from genbayes._scoring.decisions.robustness import WorstCase
+from genbayes._decisions.robustness import WorstCase
+from genbayes._reporting.figures import canvas
+from genbayes._reporting.figures.checks import influence, predictive, sensitivity, width
+from genbayes._reporting.figures.draws import energy, estimates, ranks
+from genbayes._reporting.figures.rate import selection
 from genbayes._verbs.prequential import Prequential
 
 if TYPE_CHECKING:

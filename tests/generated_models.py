@@ -20,11 +20,11 @@ from numpyro.infer.reparam import CircularReparam, LocScaleReparam
 from numpyro.infer.util import potential_energy
 
 import genbayes as gb
-from genbayes._model import blocks, energy, quadratic, subsets
-from genbayes._model.indexing import check_ranges
-from genbayes._model.prediction import predict
+from genbayes._compiling import blocks, quadratic, subsets, totals
+from genbayes._compiling.indexing import check_ranges
+from genbayes._model.predicting.prediction import predict
 from genbayes._model.sites import Call
-from genbayes._model.target import Tempering
+from genbayes._model.target import Weighting
 from tests.models import target_of
 
 ROWS, NEW_ROWS, GROUPS = 37, 5, 3
@@ -231,8 +231,8 @@ def compare_totals(recipe, df, target, z, rng):
     value, slopes = reference(in_numpyros_order(free, 0))
     slopes = in_numpyros_order(slopes, 0)
     exact = np.hstack([value, *(slopes[name].ravel() for name in free)])
-    assert_close(np.hstack(target.objective(Tempering(weights))(z)), exact)
-    prior = np.hstack(target.objective(Tempering(0 * weights))(z))
+    assert_close(np.hstack(target.objective(Weighting(weights))(z)), exact)
+    prior = np.hstack(target.objective(Weighting(0 * weights))(z))
 
     taken = []
     for name, (module, settings) in SHORT_CUTS.items():
@@ -240,7 +240,7 @@ def compare_totals(recipe, df, target, z, rng):
             clear_analyses()
             traced, bound = target.with_fields({}).compress(weights, np.stack([z / 2, z]))
             if not (isinstance(bound, jax.Array) and len(bound) == ROWS):
-                total = traced.program.compiled(energy.total_with_gradient)
+                total = traced.program.compiled(totals.total_with_gradient)
                 assert_close(np.hstack(total(traced.data, bound, z)) + prior, exact)
                 taken.append(name)
         clear_analyses()

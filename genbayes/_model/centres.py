@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, ExpandedDistribution, Independent, constraints
 
-from genbayes._model import energy, latents
-from genbayes._model.differences import differences
+from genbayes._compiling import totals
+from genbayes._compiling.tracing import trace
+from genbayes._model import latents
+from genbayes._compiling.differences import differences
 from genbayes._model.factors import Factor
 from genbayes._model.messages import unwrap
 from genbayes._model.observations import broadcasts_to
 from genbayes._model.sites import Observed
 from genbayes._model.target import Target
-from genbayes._model.tracing import trace
 
 # A guess needs only so many of a site's observations: this number, or ten for each parameter.
 _ENOUGH = 2_000
@@ -42,9 +43,9 @@ def _location(q: Any) -> Any:
 def _pair(site: Observed) -> tuple[Any, Any] | None:
     """A site's observations and their centres, on a scale where the centres move freely."""
     fn = site.site["fn"]
-    q = fn.quote if isinstance(fn, Factor) else fn
+    q = fn.predictive if isinstance(fn, Factor) else fn
     q = unwrap(q) if isinstance(q, Distribution) else q
-    centre: Any = getattr(fn, "act", None) if q is None else _location(q)
+    centre: Any = getattr(fn, "prediction", None) if q is None else _location(q)
     if not (hasattr(centre, "shape") and broadcasts_to(centre.shape, jnp.shape(site.value))):
         return None
     observed, centre = jnp.asarray(site.value, float), jnp.asarray(centre, float)
@@ -92,6 +93,6 @@ def residuals_of(target: Target, counts: np.ndarray) -> Residuals:
     traced = trace(evaluate, None, np.zeros(target.size))
 
     def at(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return traced.once("residuals", z), -energy.jacobian(traced, "residuals", z)
+        return traced.once("residuals", z), -totals.jacobian(traced, "residuals", z)
 
     return at

@@ -33,7 +33,7 @@ class Factor(Unit):
         "valid",
         "weight",
         "kept",
-        "act",
+        "prediction",
         "forms",
         "settings",
     )
@@ -49,11 +49,11 @@ class Factor(Unit):
     valid: Any
     weight: Any
     kept: Any = None
-    act: Any = None
+    prediction: Any = None
     forms: tuple[Form, ...]
     settings: tuple[Any, ...]
     # These hold closures, so `scan` drops them.
-    quote: Distribution | Unnormalized | None = None
+    predictive: Distribution | Unnormalized | None = None
     evaluate: Callable[[Any], Any] | None = None
 
     @property
@@ -117,7 +117,7 @@ def loss_factor(
     factor = _evaluate(name, partial(loss, prediction), obs, support, weight)
     factor.kind, factor.label, factor.is_custom = "loss", _label(loss), not isinstance(loss, Loss)
     factor.settings = traced_settings(loss)
-    factor.act = prediction if is_array else None
+    factor.prediction = prediction if is_array else None
     _add_site(factor)
 
 
@@ -170,7 +170,7 @@ def score_factor(
     field = q.field(obs) if isinstance(q, Unnormalized) else None
     factor = _evaluate(name, partial(rule, q), obs, q.support, weight, field is not None)
     factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
-    factor.quote, factor.settings = q, traced_settings(rule)
+    factor.predictive, factor.settings = q, traced_settings(rule)
     if isinstance(rule, Rule):
         factor.forms = rule._forms(q.support, obs.shape)
     _add_site(factor)

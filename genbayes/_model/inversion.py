@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from genbayes._compiling.tracing import trace
 from genbayes._model import latents
 from genbayes._model.messages import Site
-from genbayes._model.simulation import as_key
+from genbayes._model.predicting.simulation import as_key
 from genbayes._model.target import Target
-from genbayes._model.tracing import trace
 from genbayes._model.visits import Visit
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._model.widening import as_array
+from genbayes._model.inputs.widening import as_array
 from genbayes._scoring.arrays import is_traced, namespace, require_constant
 from genbayes._scoring.supports import contains, is_sphere
 

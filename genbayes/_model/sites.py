@@ -18,8 +18,8 @@ from numpyro.distributions import (
 from numpyro.primitives import Messenger
 
 from genbayes._model import observations
-from genbayes._model.arguments import check_indexes, copy_argument
 from genbayes._model.factors import Factor
+from genbayes._model.inputs.arguments import check_indexes, copy_argument
 from genbayes._model.messages import Site, is_in_scan, mask_of, notes_of, unwrap
 from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
 from genbayes._model.tempering import DataSites
@@ -123,8 +123,8 @@ def is_data(site: Site) -> bool:
 def field_of(site: Site) -> Field | None:
     """The dependence within a site, if it observes one field or network."""
     fn = site.get("fn")
-    if isinstance(fn, Factor) and isinstance(fn.quote, Unnormalized):
-        return fn.quote.field(fn.observed)
+    if isinstance(fn, Factor) and isinstance(fn.predictive, Unnormalized):
+        return fn.predictive.field(fn.observed)
     return None
 
 

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from genbayes._model import energy, quadratic
-from genbayes._model.blocks import Blocked, total_in_blocks
+from genbayes._compiling import quadratic, totals
+from genbayes._compiling.blocks import Blocked, total_in_blocks
+from genbayes._compiling.program import Traced
+from genbayes._compiling.subsets import Subsets
+from genbayes._compiling.trial import Trial, uneven
 from genbayes._model.latents import Latent, Layout
-from genbayes._model.program import Traced
-from genbayes._model.proofs import Trial, uneven
 from genbayes._model.sites import Call
-from genbayes._model.subsets import Subsets
 from genbayes._scoring.unnormalized import Field
 
 MAX_STORED_VALUES = 1_000_000_000
@@ -27,7 +27,7 @@ _MAX_REACH = 1e10
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
-class Warp(NamedTuple):
+class CurvatureAdjustment(NamedTuple):
     """The affine map through which the losses, but not the prior, see the parameters.
 
     With `axes`, some rows of the identity, `matrix` acts on those coordinates alone. With
@@ -55,11 +55,11 @@ class Warp(NamedTuple):
         return self._replace(matrix=self.matrix.T, basis=basis).linear(gradient)
 
 
-class Tempering(NamedTuple):
+class Weighting(NamedTuple):
     """One posterior of a target: prior(z) · exp(−weights · terms(warp(z)))."""
 
     weights: np.ndarray
-    warp: Warp | None = None
+    adjustment: CurvatureAdjustment | None = None
 
 
 class Axes(NamedTuple):
@@ -169,7 +169,7 @@ class Target:
                 return None
             weights = uneven(self.num_rows)
             total = partial(
-                self.traced.program.compiled(energy.total_with_gradient), self.traced.data
+                self.traced.program.compiled(totals.total_with_gradient), self.traced.data
             )
             return weights, jax.device_get(total(Blocked(weights), self._trial.point))
 
@@ -206,15 +206,15 @@ class Target:
     def probe(
         self, bound: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
     ) -> tuple[float, np.ndarray, np.ndarray]:
-        """The value and gradient of a sum of energies, and the extras of `energy.probe`."""
+        """The value and gradient of a sum of energies, and the extras of `totals.probe`."""
         sites = np.zeros(len(self.sites)) if sites is None else sites
-        compiled = self.traced.program.compiled(energy.probe, len(z))
+        compiled = self.traced.program.compiled(totals.probe, len(z))
         out = np.asarray(compiled(self.traced.data, bound, np.concatenate([z, [prior], sites])))
         return out[0], out[1 : len(z) + 1], out[len(z) + 1 :]
 
-    def objective(self, tempering: Tempering, *, prior: float = 1.0) -> Objective:
+    def objective(self, weighting: Weighting, *, prior: float = 1.0) -> Objective:
         """Minus the log posterior, or with `prior=0` the total loss, with its gradient."""
-        (weights, warp), bound = tempering, None
+        (weights, adjustment), bound = weighting, None
 
         def plain(z: np.ndarray, prior: float = prior) -> tuple[float, np.ndarray]:
             nonlocal bound
@@ -226,15 +226,15 @@ class Target:
             bound = self.bind(weights, z)
             return self.probe(bound, z, prior)[:2]
 
-        if warp is None:
+        if adjustment is None:
             return plain
 
-        def warped(z: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, slope = plain(warp(z), 0.0)
+        def adjusted(z: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, slope = plain(adjustment(z), 0.0)
             value, gradient, _ = self.probe(jax.tree.map(np.zeros_like, bound), z, prior)
-            return loss + value, warp.pull_back(slope) + gradient
+            return loss + value, adjustment.pull_back(slope) + gradient
 
-        return warped
+        return adjusted
 
     def terms(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
@@ -252,7 +252,7 @@ class Target:
 
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""
-        return energy.jacobian(self.traced, "terms", z)
+        return totals.jacobian(self.traced, "terms", z)
 
     def log_prior(self, points: np.ndarray) -> np.ndarray:
         """The log prior of unconstrained points, Jacobians included."""
@@ -262,7 +262,7 @@ class Target:
         return self.traced.map("log_jacobian", points)
 
     def prior_gradients(self, points: np.ndarray) -> np.ndarray:
-        return np.concatenate(list(self.traced.batches(energy.gradients, "log_prior", points)))
+        return np.concatenate(list(self.traced.batches(totals.gradients, "log_prior", points)))
 
     def constrain(self, points: np.ndarray, *, deterministic: bool = True) -> dict[str, np.ndarray]:
         """The values of the latent sites, and of the deterministic ones, in the model's order."""

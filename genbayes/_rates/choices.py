@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from genbayes._estimation.problem import Choice, Problem, Selector
 from genbayes._model.tempering import check_eta
-from genbayes._rates.problem import Choice, Problem, Selector
 
 _CHOICES = """\
   eta=0.5                       you know the rate

@@ -6,7 +6,7 @@ from numbers import Real
 import numpy as np
 import xarray as xr
 
-from genbayes._rates.problem import Choice, Problem, Selector
+from genbayes._estimation.problem import Choice, Problem, Selector
 
 
 @dataclass(frozen=True)

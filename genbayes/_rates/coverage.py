@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from genbayes._model.dependence.fields import FieldDesign
-from genbayes._model.simulation import simulated_targets
-from genbayes._model.target import Target, Tempering
-from genbayes._rates.godambe import Godambe, godambe
-from genbayes._rates.problem import Choice, Problem, Selector, check_count
-from genbayes._rates.structure import structure_of
-from genbayes._sampling.draws import Draws, Ensemble
+from genbayes._dependence.fields import FieldDesign
+from genbayes._estimation.godambe import Godambe, godambe
+from genbayes._estimation.identification import identification_of
+from genbayes._estimation.problem import Choice, Problem, Selector, check_count
+from genbayes._model.predicting.simulation import simulated_targets
+from genbayes._model.target import Target, Weighting
 from genbayes._sampling.keys import new_seed
+from genbayes._sampling.nuts.chains import Chains, Draws
+from genbayes._sampling.nuts.engine import Sampler
 from genbayes._sampling.reweighting import effective_size, relative_weights
-from genbayes._sampling.sampler import Sampler
 
 MAX_WEIGHTS = 100_000_000
 _POOL_DRAWS = 4000
@@ -66,7 +66,7 @@ class Coverage(Selector):
                 f"{self.replicates} replicates of {problem.target.num_rows:,} rows are past the "
                 f"limit of {MAX_WEIGHTS:,} weights. With so many rows, gb.Sandwich() is accurate."
             )
-        information = godambe(problem, structure_of(problem), rng)
+        information = godambe(problem, identification_of(problem), rng)
         bootstrap = _Bootstrap(problem, information, self.replicates, rng)
         tried: dict[float, np.ndarray] = {}
         # Coverage falls as the rate rises. The search is in doublings of the matched rate.
@@ -118,12 +118,12 @@ def _totals(target: Target, draws: Draws, weights: np.ndarray) -> np.ndarray:
 
 
 def _sample_replicate(
-    eta: float, estimate: np.ndarray, near: Ensemble, task: tuple[Sampler, np.ndarray, int]
+    eta: float, estimate: np.ndarray, near: Chains, task: tuple[Sampler, np.ndarray, int]
 ) -> _Sample:
     sampler, weights, seed = task
     rng = np.random.default_rng(seed)
     draws = sampler.sample(
-        Tempering(eta * weights), rng, num_samples=_OWN_DRAWS, num_warmup=60, near=near
+        Weighting(eta * weights), rng, num_samples=_OWN_DRAWS, num_warmup=60, near=near
     )
     loss = _totals(sampler.target, draws, weights)
     return _Sample(eta, 1.0 * (draws.flat < estimate), loss, loss[:, None])
@@ -147,10 +147,10 @@ class _Bootstrap:
         else:
             self.targets = [problem.target] * count
             self.weights = 1.0 * problem.design.resample(rng, count, information.gradients)
-        self.pools: dict[int, tuple[_Sample, Ensemble]] = {}
+        self.pools: dict[int, tuple[_Sample, Chains]] = {}
         self.own: dict[int, _Sample] = {}
 
-    def _pool(self, power: int) -> tuple[_Sample, Ensemble]:
+    def _pool(self, power: int) -> tuple[_Sample, Chains]:
         if power not in self.pools:
             problem, eta = self.problem, self.information.eta * 2.0**power
             draws = problem.sampler.sample(

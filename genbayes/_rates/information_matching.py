@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._rates.godambe import godambe, require_full_rank
-from genbayes._rates.pilot import pilot
-from genbayes._rates.problem import Choice, Problem, Selector, check_option
-from genbayes._rates.structure import structure_of
+from genbayes._estimation.godambe import godambe, require_full_rank
+from genbayes._estimation.identification import identification_of
+from genbayes._estimation.pilot import pilot
+from genbayes._estimation.problem import Choice, Problem, Selector, check_option
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class InformationMatching(Selector):
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         if self.variant == "invariant":
             return matched(problem, rng)
-        information = godambe(problem, structure_of(problem), rng)
+        information = godambe(problem, identification_of(problem), rng)
         require_full_rank(problem, information.whitened)
         evidence = information.evidence(problem.target.names)
         precision = np.linalg.inv(information.covariance)
@@ -48,9 +48,9 @@ class InformationMatching(Selector):
 
 def matched(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
     """The invariant rate, at the loss's minimum if it has one, and otherwise over pilot draws."""
-    structure, names = structure_of(problem), problem.target.names
-    if structure.is_regular:
-        information = godambe(problem, structure, rng)
+    identification, names = identification_of(problem), problem.target.names
+    if identification.is_regular:
+        information = godambe(problem, identification, rng)
         return Choice(information.eta, information.evidence(names))
     found = pilot(problem, rng, roughly=roughly)
     return Choice(found.eta, found.evidence(names), near=found.draws.ensemble)

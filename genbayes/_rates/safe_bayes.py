@@ -7,9 +7,9 @@ from itertools import islice
 import numpy as np
 import xarray as xr
 
+from genbayes._estimation.problem import Choice, Problem, Selector, check_count, check_option
 from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.information_matching import matched
-from genbayes._rates.problem import Choice, Problem, Selector, check_count, check_option
 from genbayes._rates.sequential import Pass, checked_sequence
 from genbayes._sampling.keys import new_seed
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._model.target import Warp
-from genbayes._rates.godambe import godambe, require_full_rank
-from genbayes._rates.pilot import pilot, spaced
-from genbayes._rates.problem import Choice, Problem, Selector
-from genbayes._rates.structure import Structure, structure_of
-from genbayes._sampling.nuts import FREE_WARP_SIZE
-from genbayes._sampling.whitening import inverse_of, on_spectrum, secant_curvature
+from genbayes._estimation.godambe import godambe, require_full_rank
+from genbayes._estimation.identification import Identification, identification_of
+from genbayes._estimation.pilot import pilot, spaced
+from genbayes._estimation.problem import Choice, Problem, Selector
+from genbayes._model.target import CurvatureAdjustment
+from genbayes._sampling.nuts.kernel import FREE_ADJUSTMENT_SIZE
+from genbayes._sampling.search.whitening import inverse_of, on_spectrum, secant_curvature
 
 _SQUARE = ("parameter", "other_parameter")
 _SEVERAL_MODES = (
@@ -39,10 +39,10 @@ class Sandwich(Selector):
     """
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
-        structure = structure_of(problem)
-        if not structure.is_regular:
-            return _in_hierarchy(problem, structure, rng)
-        information = godambe(problem, structure, rng)
+        identification = identification_of(problem)
+        if not identification.is_regular:
+            return _in_hierarchy(problem, identification, rng)
+        information = godambe(problem, identification, rng)
         require_full_rank(problem, information.whitened)
         eta, root = information.eta, information.root
         inner = on_spectrum(lambda values: (eta * values) ** -0.5, information.whitened)
@@ -51,21 +51,23 @@ class Sandwich(Selector):
         evidence = information.evidence(problem.target.names)
         evidence["widening"] = evidence["std_error"] * np.sqrt(eta) / np.linalg.norm(root, axis=1)
         evidence["adjustment"] = (_SQUARE, matrix)
-        notices = (_SEVERAL_MODES,) * structure.has_rival_modes
-        warp = Warp(information.z, matrix)
+        notices = (_SEVERAL_MODES,) * identification.has_rival_modes
+        adjustment = CurvatureAdjustment(information.z, matrix)
         # The product saves a compilation, but loses twice the digits that covariates share.
         if not np.allclose(inverse @ (matrix @ root), inner, atol=1e-6):
-            warp = Warp(information.z, inner, basis=(root, inverse))
-        return Choice(eta, evidence, notices, warp)
+            adjustment = CurvatureAdjustment(information.z, inner, basis=(root, inverse))
+        return Choice(eta, evidence, notices, adjustment)
 
 
-def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generator) -> Choice:
+def _in_hierarchy(
+    problem: Problem, identification: Identification, rng: np.random.Generator
+) -> Choice:
     """Reshape the well-identified block from Σ to T = Σ + Σ(η₀²J − η₀H)Σ, about the pilot mean."""
     target, design = problem.target, problem.design
     found = pilot(problem, rng)
     eta, evidence = found.eta, found.evidence(target.names)
-    block, notices = structure.is_well_measured, []
-    if not structure.is_entangled.any():
+    block, notices = identification.is_well_measured, []
+    if not identification.is_unidentified.any():
         names = [name for name, measured in zip(target.names, block, strict=True) if not measured]
         notices.append(
             f"Too few rows inform {', '.join(names[:3])}{', ...' * (len(names) > 3)} to measure "
@@ -99,12 +101,14 @@ def _in_hierarchy(problem: Problem, structure: Structure, rng: np.random.Generat
     wanted = np.eye(len(root)) + variability - sensitivity
     inner = on_spectrum(lambda values: np.maximum(values, least) ** -0.5, wanted)
 
-    warp = Warp(draws.flat.mean(0), root @ inner @ np.linalg.inv(root), np.eye(target.size)[block])
-    matrix = warp.linear(np.eye(target.size)).T
-    if target.size <= max(FREE_WARP_SIZE, 2 * block.sum()):
-        warp = Warp(warp.centre, matrix)
+    adjustment = CurvatureAdjustment(
+        draws.flat.mean(0), root @ inner @ np.linalg.inv(root), np.eye(target.size)[block]
+    )
+    matrix = adjustment.linear(np.eye(target.size)).T
+    if target.size <= max(FREE_ADJUSTMENT_SIZE, 2 * block.sum()):
+        adjustment = CurvatureAdjustment(adjustment.centre, matrix)
     widened = np.linalg.solve(matrix, np.linalg.solve(matrix, covariance).T)
     evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
     evidence["adjustment"] = (_SQUARE, matrix)
     evidence = evidence.assign_coords(other_parameter=target.names)
-    return Choice(eta, evidence, tuple(notices), warp, draws.ensemble)
+    return Choice(eta, evidence, tuple(notices), adjustment, draws.ensemble)

@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from genbayes._model.dependence.design import membership
+from genbayes._dependence.design import membership
+from genbayes._estimation.informing import check_refits, has_private_latents
+from genbayes._estimation.problem import Problem
 from genbayes._model.inversion import unconstrainer
-from genbayes._model.target import Tempering
+from genbayes._model.target import Weighting
 from genbayes._model.weights import mean_weights
 from genbayes._rates.costs import Costs
-from genbayes._rates.problem import Problem
-from genbayes._rates.reach import check_refits, has_private_latents
-from genbayes._sampling.adaptation import rewhiten
-from genbayes._sampling.draws import Ensemble
-from genbayes._sampling.nuts import Chain, Path, joined
+from genbayes._sampling.nuts.adaptation import rewhiten
+from genbayes._sampling.nuts.chains import Chains
+from genbayes._sampling.nuts.kernel import Chain, ChainDraws, joined
 from genbayes._sampling.reweighting import effective_size, relative_weights
 
 _BATCHES = 16
@@ -66,7 +66,7 @@ def _jackknife_weights(count: int) -> np.ndarray:
     return 1.0 * (batch != np.arange(-1, _BATCHES)[:, None])
 
 
-def _controlled(kept: np.ndarray, path: Path) -> np.ndarray:
+def _controlled(kept: np.ndarray, path: ChainDraws) -> np.ndarray:
     """The jackknife's weights, with control variates.
 
     The gradient of the energy has mean 0, so weights that give it mean 0 in the sample too remove
@@ -164,7 +164,7 @@ class Sequence:
             return self._losses_at_means(z, controlled, block, means, few), few
         return means, few
 
-    def _costs(self, path: Path, blocks: Iterable[_Block]) -> Costs:
+    def _costs(self, path: ChainDraws, blocks: Iterable[_Block]) -> Costs:
         """A segment's costs, with the bias and the errors that a jackknife over batches finds."""
         plain = _jackknife_weights(len(path.z))
         controlled = _controlled(plain, path)
@@ -180,7 +180,7 @@ class Sequence:
             before, seen = np.hsplit(np.cumsum(np.hstack([seen, terms]), 1), [-1])
             yield _Block(block, relative_weights(-eta * before), terms)
 
-    def _wanted_draws(self, path: Path, losses: np.ndarray, length: int, scored: int) -> int:
+    def _wanted_draws(self, path: ChainDraws, losses: np.ndarray, length: int, scored: int) -> int:
         """How many draws a segment of `length` steps deserves. Errors of short ones average out."""
         independent_batches = 4 * _BATCHES * _autocorrelation_time(path)
         wanted = max(
@@ -196,10 +196,10 @@ class Sequence:
         self,
         one: Pass,
         done: int,
-        tempering: Tempering,
-        ensemble: Ensemble,
+        weighting: Weighting,
+        ensemble: Chains,
         rng: np.random.Generator,
-    ) -> tuple[Path, np.ndarray, Costs]:
+    ) -> tuple[ChainDraws, np.ndarray, Costs]:
         """Draws after `done` steps, the costs within their reach, and their weights after."""
         sampler, total = self.problem.sampler, one.steps.shape[0]
         ahead = one.steps[done : min(done + max(done, 32), total)]
@@ -209,7 +209,7 @@ class Sequence:
         runs = membership(np.arange(count) // stride, np.ones(count), -(-count // stride)) @ ahead
         paths, terms, wanted = [], np.zeros((0, runs.shape[0])), self.min_draws
         while wanted > 1.2 * len(terms):
-            ensemble, more = sampler.advance(tempering, ensemble, wanted - len(terms), rng)
+            ensemble, more = sampler.advance(weighting, ensemble, wanted - len(terms), rng)
             paths += more
             path = joined(paths)
             terms = np.vstack([terms, self._losses(more[0].z, runs)])
@@ -217,43 +217,43 @@ class Sequence:
             reach = int(np.argmax([*(effective_size(weights[:, :-1]) < len(terms) / 2), True]))
             length = min(reach * stride, count)
             wanted = self._wanted_draws(path, terms, length, total - self.start)
-        sampler.check_stayed(tempering, path.z, path.statistics)
+        sampler.check_stayed(weighting, path.z, path.statistics)
         blocks: Iterable[_Block] = [_Block(ahead[:length], weights[:, :reach], terms[:, :reach])]
         if stride > 1:
             blocks = self._blocks(path.z, one.eta, ahead[:length])
         return path, weights[:, reach], self._costs(path, blocks)
 
-    def _afresh(self, tempering: Tempering, rng: np.random.Generator) -> Ensemble:
+    def _afresh(self, weighting: Weighting, rng: np.random.Generator) -> Chains:
         sampler = self.problem.sampler
-        return sampler.warm(tempering, sampler.start(tempering, 1, rng), 200, rng)
+        return sampler.warm(weighting, sampler.start(weighting, 1, rng), 200, rng)
 
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
         sampler, rng = self.problem.sampler, np.random.default_rng(one.seed)
         done, segments, restarts = self.start, [], _MAX_RESTARTS
-        tempering = Tempering(one.eta * one.steps[:done].sum(0))
-        ensemble = self._afresh(tempering, rng)
+        weighting = Weighting(one.eta * one.steps[:done].sum(0))
+        ensemble = self._afresh(weighting, rng)
         while True:
             if restarts and ensemble.chains[0].step_size < _SHORTEST_STEP:
-                ensemble, restarts = self._afresh(tempering, rng), restarts - 1
+                ensemble, restarts = self._afresh(weighting, rng), restarts - 1
                 continue
-            path, weights, costs = self._segment(one, done, tempering, ensemble, rng)
+            path, weights, costs = self._segment(one, done, weighting, ensemble, rng)
             if restarts and _longest_stay(path) >= _LONGEST_STAY:
-                ensemble, restarts = self._afresh(tempering, rng), restarts - 1
+                ensemble, restarts = self._afresh(weighting, rng), restarts - 1
                 continue
             segments.append(costs)
             done += len(costs.pointwise)
             if done == one.steps.shape[0]:
                 return Costs.joined(segments)
 
-            tempering = Tempering(one.eta * one.steps[:done].sum(0))
+            weighting = Weighting(one.eta * one.steps[:done].sum(0))
             chances = weights + 1e-300
             z = path.z[rng.choice(len(chances), p=chances / chances.sum())]
             moved = ensemble._replace(chains=[Chain(z, path.end.step_size)], mode=None)
             ensemble = rewhiten(moved, [path])
             # One surprising row can change the posterior's shape as well as its place.
             is_close = effective_size(weights) > len(weights) / 20
-            ensemble = sampler.warm(tempering, ensemble, 16 if is_close else 80, rng)
+            ensemble = sampler.warm(weighting, ensemble, 16 if is_close else 80, rng)
 
 
 def checked_sequence(
@@ -271,13 +271,13 @@ def checked_sequence(
     return Sequence(problem, variant, start)
 
 
-def _longest_stay(path: Path) -> int:
+def _longest_stay(path: ChainDraws) -> int:
     """The most draws in a row that are at one point."""
     moves = np.flatnonzero(np.any(path.z[1:] != path.z[:-1], axis=1))
     return int(np.diff(moves, prepend=-1, append=len(path.z) - 1).max())
 
 
-def _autocorrelation_time(path: Path) -> float:
+def _autocorrelation_time(path: ChainDraws) -> float:
     """Of the slowest coordinate or of the energy, from the first autocorrelation."""
     series = np.column_stack([path.u, path.statistics["potential_energy"]])
     series = series - series.mean(0)

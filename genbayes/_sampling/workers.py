@@ -36,7 +36,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 @dataclass
-class Link:
+class Channel:
     """What a task shares with the thread that waits for it. In another process, its origin."""
 
     stop: threading.Event = field(default_factory=threading.Event)
@@ -46,7 +46,7 @@ class Link:
     origin: tuple[uuid.UUID, int] = field(default_factory=lambda: (_LINEAGE, os.getpid()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (), {"origin": self.origin}
+        return Channel, (), {"origin": self.origin}
 
     def report(self, steps: int, made: Callable[[], Any]) -> None:
         """Count some steps, leave a way to get the work so far, and end the task if asked to."""
@@ -57,25 +57,25 @@ class Link:
             raise Interrupted
 
 
-current_link: ContextVar[Link | None] = ContextVar("link", default=None)
+current_channel: ContextVar[Channel | None] = ContextVar("link", default=None)
 _background = ThreadPoolExecutor(1)
 
 
-def _run(task: Callable[[Item], Result], item: Item, link: Link) -> Result:
-    lineage, process = link.origin
+def _run(task: Callable[[Item], Result], item: Item, channel: Channel) -> Result:
+    lineage, process = channel.origin
     if lineage == _LINEAGE and process != os.getpid():
         raise ValueError(_FORKED)
-    token = current_link.set(link)
+    token = current_channel.set(channel)
     try:
         with numerics(), transport.in_task():
             return task(item)
     finally:
-        current_link.reset(token)
+        current_channel.reset(token)
 
 
 def in_background(task: Callable[[Item], Any], item: Item) -> None:
     """Start a task whose only use is to fill a cache. Whoever needs it meets any error again."""
-    _background.submit(_run, task, item, Link(lockstep=lockstep.for_tasks(1)))
+    _background.submit(_run, task, item, Channel(lockstep=lockstep.for_tasks(1)))
 
 
 @dataclass(frozen=True)
@@ -110,14 +110,14 @@ class Workers:
         With `on_steps`, the tasks are chains, which all run at once so that they keep level.
         Ctrl-C does not wait for the tasks, which end by themselves at their next report.
         """
-        if current_link.get() is not None:
+        if current_channel.get() is not None:
             return [task(item) for item in items]
         batch = lockstep.for_tasks(len(items)) if self.executor is None else None
         threads = ThreadPoolExecutor(
             batch.width if batch else len(items) if on_steps else os.cpu_count()
         )
         stop = threading.Event()
-        links = [Link(stop, on_steps, batch) for _ in items]
+        channels = [Channel(stop, on_steps, batch) for _ in items]
         futures: list[Future[Result]] = []
 
         def ended(_: Future[Result]) -> None:
@@ -127,12 +127,12 @@ class Workers:
 
         with self.bar(label, len(items)) as bar:
             try:
-                for item, link in zip(items, links, strict=True):
-                    futures.append((self.executor or threads).submit(_run, task, item, link))
+                for item, channel in zip(items, channels, strict=True):
+                    futures.append((self.executor or threads).submit(_run, task, item, channel))
                     futures[-1].add_done_callback(ended)
                 return [future.result() for future in futures]
             except KeyboardInterrupt:
-                raise Interrupted(list(map(_made_by, futures, links))) from None
+                raise Interrupted(list(map(_made_by, futures, channels))) from None
             finally:
                 stop.set()
                 for future in futures:
@@ -142,5 +142,5 @@ class Workers:
                 threads.shutdown(wait=False)
 
 
-def _made_by(future: Future[Any], link: Link) -> Any:
-    return future.result() if future.done() and not future.exception() else link.made()
+def _made_by(future: Future[Any], channel: Channel) -> Any:
+    return future.result() if future.done() and not future.exception() else channel.made()

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from genbayes._model.dependence import Dependence
+from genbayes._dependence import Dependence
+from genbayes._estimation.godambe import godambe, require_full_rank
+from genbayes._estimation.identification import identification_of
+from genbayes._estimation.minimum import fine_step
 from genbayes._model.target import entry_names
-from genbayes._rates.godambe import godambe, require_full_rank
-from genbayes._rates.minimum import fine_step
-from genbayes._rates.structure import structure_of
 from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
-from genbayes._sampling.whitening import inverse_of
+from genbayes._sampling.search.whitening import inverse_of
 from genbayes._verbs.preparation import prepare
 
 
@@ -93,7 +93,7 @@ def estimate(
         num_draws=0,
     )
     target = problem.target
-    information = godambe(problem, structure_of(problem), rng)
+    information = godambe(problem, identification_of(problem), rng)
     require_full_rank(problem, information.whitened)
 
     # The delta method, by central differences along a square root of the covariance.

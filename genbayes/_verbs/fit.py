@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.dependence import Dependence
+from genbayes._checks.record import Posterior, Record
+from genbayes._dependence import Dependence
+from genbayes._estimation.problem import Selector, check_count
+from genbayes._fit import Fit
 from genbayes._rates.choices import as_selector
-from genbayes._rates.problem import Selector, check_count
-from genbayes._results.conversion import axis_labels, axis_names
-from genbayes._results.fit import Fit
-from genbayes._results.record import Handle, Record
+from genbayes._reporting.conversion import axis_labels, axis_names
 from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.workers import Interrupted, Workers
@@ -131,10 +131,10 @@ def fit(
     axes = axis_names(target, dims or {}, coords or {})
     labels = axis_labels(axes, coords or {})
     choice = selector._choose(problem, choosing)
-    tempering, notices = problem.at(choice.eta, choice.warp), list(choice.notices)
+    weighting, notices = problem.at(choice.eta, choice.adjustment), list(choice.notices)
     try:
         draws = problem.sampler.sample(
-            tempering,
+            weighting,
             sampling,
             num_samples=num_samples,
             num_warmup=num_warmup,
@@ -151,7 +151,7 @@ def fit(
             f"{len(draws.z)} of {num_chains} chains. Fit again for the rest."
         )
 
-    notices += problem.sampler.cut_off_notices(tempering, draws)
+    notices += problem.sampler.cut_off_notices(weighting, draws)
     values = target.constrain(draws.flat)
     record = Record(
         model=getattr(model, "__name__", type(model).__name__),
@@ -172,4 +172,4 @@ def fit(
     problem = replace(
         problem, sampler=replace(problem.sampler, workers=Workers(None, progress_bar))
     )
-    return Fit(record, Handle(problem, record.eta, tempering, draws, counts is not None))
+    return Fit(record, Posterior(problem, record.eta, weighting, draws, counts is not None))

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from genbayes._results import storage
-from genbayes._results.fit import Fit
+from genbayes._fit import Fit
+from genbayes._reporting.storage import netcdf
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
@@ -19,4 +19,4 @@ def load(path: str | os.PathLike[str]) -> Fit:
         If the file is truncated, damaged or edited, was not written by `fit.save`, or is in a
         newer format.
     """
-    return Fit(*storage.read(Path(path).expanduser()))
+    return Fit(*netcdf.read(Path(path).expanduser()))

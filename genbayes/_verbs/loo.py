@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from genbayes._results.comparability import require_comparable
-from genbayes._results.fit import Fit
-from genbayes._results.leave_out import held_out_losses
-from genbayes._results.record import Handle
+from genbayes._checks.comparability import require_comparable
+from genbayes._checks.leave_out import held_out_losses
+from genbayes._checks.record import Posterior
+from genbayes._fit import Fit
 from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
 
@@ -51,7 +51,7 @@ class Loo:
         )
 
 
-def _require_fit(fit: Any) -> Handle:
+def _require_fit(fit: Any) -> Posterior:
     if not isinstance(fit, Fit):
         raise TypeError(f"Expected the result of gb.fit, not a {type(fit).__name__}.")
     return fit._handle
@@ -77,15 +77,15 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     >>> round(gb.loo(gb.fit(model, [1, 2, 3], eta=0.5, progress_bar=False)).loss)
     5
     """
-    handle = _require_fit(fit)
-    problem, z = handle.problem, handle.draws.flat
+    posterior = _require_fit(fit)
+    problem, z = posterior.problem, posterior.draws.flat
     if len(z) < _FEWEST_DRAWS:
         raise ValueError(
             f"loo needs at least {_FEWEST_DRAWS} draws, not {len(z)}. Raise num_samples."
         )
     problem.require_separate_rows("leave-one-out")
     folds = problem.design.folds(lambda: problem.target.row_gradients(z.mean(0)))
-    found = held_out_losses(handle, folds, np.random.default_rng(seed_of(rng_key)))
+    found = held_out_losses(posterior, folds, np.random.default_rng(seed_of(rng_key)))
     se = problem.design.standard_error(found.losses) if problem.design.num_units > 1 else np.nan
     return Loo(float(folds.repeats @ found.losses), se, *found, str(problem.design))
 
@@ -101,11 +101,11 @@ def compare(fits: Mapping[str, Fit], *, rng_key: Any = 0) -> pd.DataFrame:
     """
     if not isinstance(fits, Mapping) or len(fits) < 2:
         raise ValueError("compare takes a dict of at least two fits: gb.compare({'a': a, 'b': b}).")
-    handles = {name: _require_fit(fit) for name, fit in fits.items()}
-    require_comparable(handles)
+    posteriors = {name: _require_fit(fit) for name, fit in fits.items()}
+    require_comparable(posteriors)
     results = {name: loo(fit, rng_key=rng_key) for name, fit in fits.items()}
     best = min(results.values(), key=lambda result: result.loss)
-    design = next(iter(handles.values())).problem.design
+    design = next(iter(posteriors.values())).problem.design
     table = {
         name: {
             "loss": result.loss,

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from numpyro.infer import init_to_sample
 
-from genbayes._model.arguments import check_indexes
+from genbayes._compiling.indexing import check_ranges
+from genbayes._dependence import Dependence, design_of
+from genbayes._estimation.problem import Problem, check_count
 from genbayes._model.building import build_target
-from genbayes._model.checks import check_gradients, usable_starts
-from genbayes._model.dependence import Dependence, design_of
-from genbayes._model.indexing import check_ranges
+from genbayes._model.inputs.arguments import check_indexes
 from genbayes._model.inversion import strategy_points
-from genbayes._model.simulation import random_keys
+from genbayes._model.predicting.simulation import random_keys
+from genbayes._model.refusals import check_gradients, usable_starts
 from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
-from genbayes._rates.problem import Problem, check_count
-from genbayes._sampling.guesses import find_guesses
-from genbayes._sampling.nuts import Nuts
-from genbayes._sampling.sampler import MAX_DENSE_MASS, Sampler
+from genbayes._sampling.nuts.engine import MAX_DENSE_MASS, Sampler
+from genbayes._sampling.nuts.kernel import Nuts
+from genbayes._sampling.search.guesses import find_guesses
 from genbayes._sampling.workers import Workers
 
 MAX_PARAMETERS = 250_000

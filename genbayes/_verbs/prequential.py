@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.dependence import Dependence
+from genbayes._dependence import Dependence
+from genbayes._estimation.problem import Selector, check_count, check_option
 from genbayes._rates.choices import as_selector
 from genbayes._rates.costs import Costs, is_noise, one_nat
-from genbayes._rates.problem import Selector, check_count, check_option
 from genbayes._rates.sandwich import Sandwich
 from genbayes._rates.sequential import Pass, checked_sequence
 from genbayes._sampling.keys import new_seed, seed_of

@@ -16,7 +16,7 @@ from scipy import stats
 
 import genbayes as gb
 from genbayes._model.inversion import unconstrainer
-from genbayes._model.target import Tempering
+from genbayes._model.target import Weighting
 from tests.models import TOY_DATA, line_data, regression, target_of, terms_at, toy
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -47,7 +47,7 @@ def test_the_energy_is_numpyros_for_every_kind_of_site():
         jax.value_and_grad(lambda p: potential_energy(everything, (TOY_DATA,), {}, p))
     )
     energy, slopes = reference(sites)
-    value, gradient = target.objective(Tempering(np.ones(target.num_rows)))(z)
+    value, gradient = target.objective(Weighting(np.ones(target.num_rows)))(z)
     assert value == pytest.approx(energy)
     np.testing.assert_allclose(gradient, np.concatenate([slopes[name].ravel() for name in sites]))
     values = target.constrain(z[None], deterministic=False)
@@ -115,7 +115,7 @@ def test_a_model_is_a_likelihood_only_if_all_its_sites_are():
 
 def test_a_million_float32_rows_are_summed_in_float64():
     y = np.random.default_rng(0).normal(size=1_000_000).astype(np.float32)
-    energy, _ = target_of(toy, jnp.asarray(y)).objective(Tempering(np.ones(len(y))))(np.zeros(1))
+    energy, _ = target_of(toy, jnp.asarray(y)).objective(Weighting(np.ones(len(y))))(np.zeros(1))
     assert energy == pytest.approx(
         -stats.norm.logpdf(np.append(y.astype(float), 0.0)).sum(), abs=1e-6
     )
@@ -126,7 +126,7 @@ X, Y = line_data(0, 20)
 
 def energy_of(X, y, eta=1.0, weight=1.0):
     target = target_of(regression, X, y, gb.losses.Squared(), weight)
-    return target.objective(Tempering(np.full(len(y), eta)))(np.array([0.3, -0.2]))[0]
+    return target.objective(Weighting(np.full(len(y), eta)))(np.array([0.3, -0.2]))[0]
 
 
 @given(st.permutations(range(20)))

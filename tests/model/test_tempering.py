@@ -15,7 +15,7 @@ from numpyro.infer.util import log_density, potential_energy
 from scipy import stats
 
 import genbayes as gb
-from genbayes._model.target import Tempering
+from genbayes._model.target import Weighting
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, target_of, toy
 
@@ -61,7 +61,7 @@ def test_only_the_data_are_tempered(site, row_weights):
     rate = np.exp(z)
     exact = rate - z - eta * (row_weights @ stats.expon.logpdf(TOY_DATA, scale=1 / rate))
     by_handler = jax.jit(partial(potential_energy, gb.tempered(model, eta), (), {}))({"rate": z})
-    by_target, _ = target_of(model).objective(Tempering(np.full(3, eta)))(np.array([z]))
+    by_target, _ = target_of(model).objective(Weighting(np.full(3, eta)))(np.array([z]))
     assert by_handler == pytest.approx(exact)
     assert by_target == pytest.approx(exact)
 
@@ -95,7 +95,7 @@ def test_an_ambiguous_site_is_an_error_until_data_sites_settles_it(model):
 
     def by_target(data_sites):
         target = target_of(model, data_sites=data_sites)
-        return target.objective(Tempering(np.full(target.num_rows, 0.5)))(np.ones(1))[1][0]
+        return target.objective(Weighting(np.full(target.num_rows, 0.5)))(np.ones(1))[1][0]
 
     for slope in (by_handler, by_target):
         with pytest.raises(ValueError, match=r"'extra'.*data_sites"):

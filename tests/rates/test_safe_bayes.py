@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import genbayes as gb
 from genbayes._rates.safe_bayes import _doubts
-from genbayes._sampling.sampler import Sampler
+from genbayes._sampling.nuts.engine import Sampler
 from tests.assertions import assert_within_mcse
 from tests.models import coefficients, fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data

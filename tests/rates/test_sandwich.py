@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genbayes as gb
-from genbayes._model.target import Warp
+from genbayes._model.target import CurvatureAdjustment
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors
@@ -95,9 +95,9 @@ def test_a_warp_of_a_few_coordinates_is_the_full_one(block):
     rng, full = np.random.default_rng(0), np.eye(5)
     full[np.ix_(block, block)] = matrix = rng.normal(size=(2, 2))
     centre, z = rng.normal(size=(2, 5))
-    warp = Warp(centre, matrix, np.eye(5)[block])
-    np.testing.assert_allclose(warp(z), centre + full @ (z - centre))
-    np.testing.assert_allclose(warp.pull_back(z), z @ full)
+    adjustment = CurvatureAdjustment(centre, matrix, np.eye(5)[block])
+    np.testing.assert_allclose(adjustment(z), centre + full @ (z - centre))
+    np.testing.assert_allclose(adjustment.pull_back(z), z @ full)
 
 
 def test_a_hierarchy_with_the_wrong_noise_is_mended():

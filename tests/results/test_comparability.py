@@ -14,8 +14,8 @@ from numpyro.contrib.control_flow import scan
 
 import genbayes as gb
 from genbayes import families, rules
-from genbayes._model.dependence import Design
-from genbayes._results.comparability import require_comparable
+from genbayes._checks.comparability import require_comparable
+from genbayes._dependence import Design
 from tests.models import coefficients, fit, target_of
 
 RNG = np.random.default_rng(0)

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.signal import lfilter
 
-from genbayes._results.energy import bfmi
+from genbayes._sampling.nuts.health import bfmi
 from tests.assertions import assert_within_mcse
 
 

@@ -5,8 +5,8 @@ import pytest
 from scipy.signal import lfilter
 
 import genbayes as gb
-from genbayes._results.notices import sampler_notices
-from genbayes._results.summary import summarise
+from genbayes._checks.convergence import sampler_notices
+from genbayes._checks.summary import summarise
 from tests.models import fit, line_data, regression, toy
 
 NOISE = np.random.default_rng(1).normal(size=(4, 1000))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import genbayes as gb
-from genbayes._model import program
+from genbayes._compiling import program
 from tests.models import fit, toy
 
 distributed = pytest.importorskip("distributed")

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 from scipy.special import softmax
 
 import genbayes as gb
-from genbayes._sampling.guesses import find_guesses
+from genbayes._sampling.search.guesses import find_guesses
 from tests.assertions import assert_moments
 from tests.models import draws_of, fit, line_data, logistic, prequential, regression, target_of
 

@@ -6,8 +6,9 @@ import numpyro.distributions as dist
 import pytest
 
 import genbayes as gb
-from genbayes._sampling import lockstep, nuts
-from genbayes._sampling.workers import Workers, current_link
+from genbayes._sampling import lockstep
+from genbayes._sampling.nuts import kernel
+from genbayes._sampling.workers import Workers, current_channel
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, toy, toy_posterior
 
@@ -17,7 +18,7 @@ def batched(monkeypatch):
     """Turns batching on, and returns the list that receives the size of each batch."""
 
     def turn_on():
-        sizes, call_batch = [], nuts.Nuts._call_batch
+        sizes, call_batch = [], kernel.Nuts._call_batch
 
         def counting(self, kind, lanes, width):
             sizes.append(len(lanes))
@@ -25,7 +26,7 @@ def batched(monkeypatch):
 
         monkeypatch.setattr(lockstep, "for_tasks", lockstep.Lockstep)
         monkeypatch.setattr(lockstep, "_MANY", 6)
-        monkeypatch.setattr(nuts.Nuts, "_call_batch", counting)
+        monkeypatch.setattr(kernel.Nuts, "_call_batch", counting)
         return sizes
 
     return turn_on
@@ -73,9 +74,11 @@ def test_tasks_of_unequal_length_are_batched_by_kind_and_share_an_error(batched)
         return [factor * 1 / value for value in values]
 
     def task(count):
-        call = current_link.get().lockstep.call
+        call = current_channel.get().lockstep.call
         return sum(call(count % 3, scaled, count) for _ in range(count))
 
     assert Workers().map(task, range(1, 50)) == pytest.approx([i % 3 for i in range(1, 50)])
     with pytest.raises(ZeroDivisionError):
-        Workers().map(lambda value: current_link.get().lockstep.call(1, scaled, value), range(50))
+        Workers().map(
+            lambda value: current_channel.get().lockstep.call(1, scaled, value), range(50)
+        )

@@ -7,9 +7,9 @@ from numpyro.infer import init_to_value
 from scipy import stats
 
 import genbayes as gb
-from genbayes._results.notices import width_notices
-from genbayes._sampling import nuts
-from genbayes._sampling.whitening import rescale
+from genbayes._checks.convergence import width_notices
+from genbayes._sampling.nuts import kernel
+from genbayes._sampling.search.whitening import refined_root
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, line_data, regression, toy
 
@@ -18,7 +18,7 @@ def test_one_rescaling_whitens_a_normal_from_draws_that_do_not_follow_it():
     rng = np.random.default_rng(0)
     root = np.array([[1e3, 0], [0.9e-2, 0.4e-2]])
     u = rng.uniform(size=(2, 5000, 2)) * [500, 0.02]
-    scale = rescale(np.eye(2), u, u @ np.linalg.inv(root @ root.T))
+    scale = refined_root(np.eye(2), u, u @ np.linalg.inv(root @ root.T))
     np.testing.assert_allclose(scale @ scale.T, root @ root.T, rtol=0.03)
 
 
@@ -82,7 +82,7 @@ def test_draws_depend_on_the_key_and_not_on_where_calls_end(monkeypatch):
         return fit(regression, X, y, eta=1, rng_key=key, num_samples=200).get_samples()["beta"]
 
     first = draws(1)
-    monkeypatch.setattr(nuts, "_SECONDS_PER_CALL", 1e-4)
+    monkeypatch.setattr(kernel, "_SECONDS_PER_CALL", 1e-4)
     np.testing.assert_array_equal(draws(1), first)
     assert not np.any(draws(2) == first)
 
@@ -103,7 +103,7 @@ def test_many_parameters_need_no_dense_matrix():
 
 
 def test_a_wide_matrix_of_covariates_gets_a_dense_scale(monkeypatch):
-    monkeypatch.setattr("genbayes._sampling.sampler.MAX_DENSE_SIZE", 1)
+    monkeypatch.setattr("genbayes._sampling.nuts.engine.MAX_DENSE_SIZE", 1)
     assert fit(regression, *line_data(0), eta=1)._handle.draws.ensemble.scale.ndim == 2
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import genbayes as gb
-from genbayes._sampling.workers import Link
+from genbayes._sampling.workers import Channel
 from tests.models import TOY_DATA, fit, line_data, prequential, regression, toy
 
 SHIFT = 1.0
@@ -30,14 +30,14 @@ def ctrl_c_after(monkeypatch):
     """Send a real SIGINT once the chains have made this many calls to the sampler."""
 
     def arm(calls):
-        counter, report = itertools.count(), Link.report
+        counter, report = itertools.count(), Channel.report
 
         def counting(*args):
             if next(counter) == calls:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             report(*args)
 
-        monkeypatch.setattr(Link, "report", counting)
+        monkeypatch.setattr(Channel, "report", counting)
         return counter
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import genbayes as gb
-from genbayes._rates import reach
-from genbayes._results import leave_out
+from genbayes._checks import leave_out
+from genbayes._estimation import informing
 from tests.assertions import assert_within_mcse
 from tests.models import TOY_DATA, fit, line_data, regression, toy, toy_posterior
 
@@ -122,7 +122,7 @@ def test_a_latent_per_row_is_refitted_up_to_a_cap(monkeypatch):
     assert gb.loo(result).refitted.all()
     exact = sum(exact_toy_loss(Y[:5], 1, [row]) for row in range(5))
     assert_unbiased(lambda key: gb.loo(result, rng_key=key).loss, exact)
-    monkeypatch.setattr(reach, "MAX_REFITS", 4)
+    monkeypatch.setattr(informing, "MAX_REFITS", 4)
     with pytest.raises(ValueError, match="sum it out"):
         gb.loo(result)
     with pytest.raises(ValueError, match="sum it out"):

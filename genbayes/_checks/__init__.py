@@ -1,0 +1,1 @@
+"""What a fit holds, and one module for each diagnostic of it."""

@@ -1,0 +1,53 @@
+"""The rows that move the estimates most."""
+
+import numpy as np
+import xarray as xr
+
+from genbayes._checks.record import Posterior, Record
+from genbayes._checks.width import influences
+
+_DRAWS = 2000
+_MAX_ENTRIES = 25_000_000
+_ROWS_KEPT = 1000
+
+
+def influential_rows(
+    record: Record, posterior: Posterior, observed: dict[str, np.ndarray]
+) -> xr.Dataset:
+    """For the most influential rows, the largest change in a posterior mean if one were dropped.
+
+    The change is to first order, Cov(θ, η ℓᵢ), and in posterior sds. The largest comes first.
+    """
+    target, kept = posterior.problem.target, posterior.thinning(_DRAWS)
+    labels, values = record.entries()
+    values = values.reshape(-1, len(labels))[kept]
+    count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, len(labels)))
+    checked = np.linspace(0, len(labels) - 1, count).astype(int)
+    sd = values[:, checked].std(0)
+    standardised = values[:, checked] / np.where(sd > 0, sd, np.inf)
+    with np.errstate(invalid="ignore", over="ignore"):
+        shifts = np.nan_to_num(influences(posterior, posterior.draws.flat[kept], standardised))
+
+    moved = abs(shifts).argmax(1)
+    largest = shifts[np.arange(len(shifts)), moved]
+    used = np.flatnonzero(posterior.problem.design.counts)
+    rows = used[np.argsort(-abs(largest[used]), kind="stable")[:_ROWS_KEPT]]
+    names, indexes, outcomes = np.empty(len(rows), object), rows.copy(), np.full(len(rows), np.nan)
+    for block, sites in posterior.row_blocks().items():
+        inside = (rows >= block.start) & (rows < block.stop)
+        names[inside] = "+".join(sites)
+        indexes[inside] -= block.start
+        if len(sites) == 1 and np.shape(observed.get(sites[0], 0)) == (len(block),):
+            outcomes[inside] = observed[sites[0]][indexes[inside]]
+    variables = {
+        "position": rows,
+        "site": names.astype(str),
+        "row": indexes,
+        "observed": outcomes,
+        "parameter": np.array(labels)[checked[moved[rows]]],
+        "shift": largest[rows],
+    }
+    return xr.Dataset(
+        {name: ("rank", column) for name, column in variables.items()},
+        attrs={"rows": target.num_rows, "parameters": count},
+    )

@@ -1,0 +1,152 @@
+"""The loss of each fold under the posterior that has not seen it."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+from scipy.special import logsumexp
+
+from genbayes._checks.record import Posterior
+from genbayes._dependence import Folds
+from genbayes._estimation.informing import check_refits, has_private_latents
+from genbayes._model.target import Weighting
+from genbayes._model.weights import mean_weights
+from genbayes._sampling.keys import new_seed
+from genbayes._sampling.reweighting import pareto_smooth
+
+_BLOCK_ENTRIES = 20_000_000
+_ALWAYS_SMOOTHED = 2_000
+# Log weights that vary less than this are so even that smoothing them changes nothing.
+_EVEN_SPREAD = 0.1
+_REFIT_DRAWS = 2_000
+
+
+class HeldOut(NamedTuple):
+    losses: np.ndarray
+    pareto_k: np.ndarray
+    refitted: np.ndarray
+
+
+def _batches(
+    posterior: Posterior, folds: Folds, units: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The losses that each fold drops, and those that it scores in its `units`, by batch of draws.
+
+    Both have the shape (draw, fold).
+    """
+    target, z = posterior.problem.target, posterior.draws.flat[posterior.thinning()]
+    dropped = target.sums(folds.dropped, posterior.influence_points(z))
+    pairs: Iterator[tuple[np.ndarray, np.ndarray]]
+    if posterior.weighting.adjustment is None and not (folds.dropped != folds.scored).nnz:
+        pairs = ((batch, batch) for batch in dropped)
+    else:
+        pairs = zip(dropped, target.sums(folds.scored, z), strict=True)
+    return pairs if np.all(units == 1) else ((left, scored / units) for left, scored in pairs)
+
+
+def _average(log_weights: np.ndarray, losses: np.ndarray, is_likelihood: bool) -> float:
+    if is_likelihood:
+        return -logsumexp(log_weights - losses)
+    return np.exp(log_weights) @ losses
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _accumulate(is_likelihood: bool, eta: float, sums: Any, first: Any, batch: Any) -> Any:
+    """Add a batch of draws to the sums, each measured from the first draw so as not to overflow."""
+
+    # XLA sums over a first axis ten times slower than it runs this loop.
+    def add(sums: Any, draw: Any) -> tuple[Any, None]:
+        shifted, excess = eta * (draw[0] - first[0]), draw[1] - first[1]
+        weights = jnp.exp(shifted)
+        values = jnp.exp(shifted - excess) if is_likelihood else weights * excess
+        return jax.tree.map(jnp.add, sums, [weights, values, shifted, shifted**2]), None
+
+    return jax.lax.scan(add, sums, batch)[0]
+
+
+@np.errstate(all="ignore")
+def _unsmoothed(
+    posterior: Posterior, folds: Folds, units: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Plain importance sampling in one pass, and the spread of each fold's log weights."""
+    is_likelihood, batches = (
+        posterior.problem.target.is_likelihood,
+        _batches(posterior, folds, units),
+    )
+    opening = next(batches)
+    first = jax.device_put([part[0] for part in opening])
+    sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
+    for batch in chain([opening], batches):
+        sums = _accumulate(is_likelihood, posterior.eta, jax.block_until_ready(sums), first, batch)
+    weight, value, mean, square = np.array(sums) / len(posterior.draws.flat[posterior.thinning()])
+    excess = -np.log(value / weight) if is_likelihood else value / weight
+    return opening[1][0] + excess, np.sqrt(np.maximum(square - mean**2, 0))
+
+
+def _refit(
+    posterior: Posterior,
+    reference: np.ndarray | None,
+    task: tuple[sparse.csr_array, sparse.csr_array, float, int],
+) -> float:
+    (dropped, scored, unit, seed), problem, adjustment = (
+        task,
+        posterior.problem,
+        posterior.weighting.adjustment,
+    )
+    weights = posterior.eta * np.maximum(problem.design.counts - dropped.toarray()[0], 0)
+    near = posterior.draws.ensemble._replace(mode=None)
+    sample = partial(
+        problem.sampler.sample, rng=np.random.default_rng(seed), num_samples=_REFIT_DRAWS, near=near
+    )
+    if adjustment is not None:
+        # The warp's centre was fitted to the fold too, and moves as the plain posterior does.
+        adjustment = adjustment._replace(
+            centre=adjustment.centre + sample(Weighting(weights)).flat.mean(0) - reference
+        )
+    z = sample(Weighting(weights, adjustment)).flat
+    losses = np.concatenate(list(problem.target.sums(scored, z)))[:, 0] / unit
+    return _average(np.full(len(z), -np.log(len(z))), losses, problem.target.is_likelihood)
+
+
+def held_out_losses(posterior: Posterior, folds: Folds, rng: np.random.Generator) -> HeldOut:
+    """Pareto-smoothed importance sampling, with a refit for each fold where it fails."""
+    problem, z = posterior.problem, posterior.draws.flat[posterior.thinning()]
+    is_private = has_private_latents(problem, folds.dropped, z[0]) & (folds.repeats == 1)
+    check_refits(problem, is_private.sum(), "loo")
+    # A weight multiplies the log predictive density, so it is taken out until that is formed.
+    units = np.ones(len(folds.repeats))
+    if problem.target.is_likelihood:
+        units = mean_weights(problem.target, z[0])(folds.scored)
+    losses, spread = _unsmoothed(posterior, folds, units)
+    pareto_k = np.zeros(len(losses))
+    even = _EVEN_SPREAD if len(losses) > _ALWAYS_SMOOTHED else 1e-12
+    uneven = np.flatnonzero(~(spread < even) | ~np.isfinite(losses))
+    size = max(_BLOCK_ENTRIES // len(z), 1)
+    for block in (uneven[start : start + size] for start in range(0, len(uneven), size)):
+        part = Folds(*(field[block] for field in folds))
+        pairs = _batches(posterior, part, units[block])
+        columns = (np.concatenate(batches).T for batches in zip(*pairs, strict=True))
+        for fold, dropped, values in zip(block, *columns, strict=True):
+            smoothed, pareto_k[fold] = pareto_smooth(posterior.eta * dropped)
+            losses[fold] = _average(smoothed, values, problem.target.is_likelihood)
+
+    refitted = is_private | (pareto_k > min(0.7, 1 - 1 / np.log10(len(z))))
+    check_refits(problem, refitted.sum(), "loo")
+    reference = None
+    if refitted.any() and posterior.weighting.adjustment is not None:
+        plain = problem.sampler.sample(
+            problem.at(posterior.eta), rng, num_samples=1000, num_chains=4
+        )
+        reference = plain.flat.mean(0)
+    tasks = [
+        (folds.dropped[[i]], folds.scored[[i]], units[i], new_seed(rng))
+        for i in np.flatnonzero(refitted)
+    ]
+    refit = partial(_refit, posterior, reference)
+    losses[refitted] = problem.sampler.workers.map(refit, tasks, label="Refits" if tasks else None)
+    return HeldOut(units * losses, pareto_k, refitted)

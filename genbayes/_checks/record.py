@@ -1,0 +1,85 @@
+"""What a fit is made of: arrays that need no model, and a handle for whatever does."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from genbayes._estimation.problem import Problem
+from genbayes._model.target import Weighting, entry_names
+from genbayes._sampling.nuts.chains import Draws
+
+# On large data, the Monte Carlo error of so many draws is far below the sampling error of a check.
+_ENOUGH_DRAWS = 1000
+_AFFORDABLE_TERMS = 100_000_000
+
+
+def entries(samples: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
+    """A label for each entry of each site, and the draws, shaped (chain, draw, entry)."""
+    labels = [label for name, x in samples.items() for label in entry_names(name, x.shape[2:])]
+    columns = [x.reshape(*x.shape[:2], -1) for x in samples.values()]
+    return labels, np.concatenate(columns, 2, dtype=float)
+
+
+@dataclass(frozen=True)
+class Record:
+    """`samples` and `statistics` are shaped (chain, draw, ...). `rate` is how eta was chosen."""
+
+    model: str
+    kind: str
+    rows: str
+    rate: str
+    eta: float
+    seed: int
+    parameters: list[str]
+    samples: dict[str, np.ndarray]
+    statistics: dict[str, np.ndarray]
+    selection: xr.Dataset
+    notices: list[str]
+    dims: dict[str, list[str]]
+    coords: dict[str, Any]
+
+    def entries(self) -> tuple[list[str], np.ndarray]:
+        return entries({name: self.samples[name] for name in self.parameters})
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a file holds in place of a `Posterior`: all that was worked out from the model."""
+
+    observed: dict[str, np.ndarray]
+    checks: dict[str, xr.Dataset]
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The model as it was when fitted, the posterior that was sampled, and its draws."""
+
+    problem: Problem
+    eta: float
+    weighting: Weighting
+    draws: Draws
+    has_counts: bool
+
+    def thinning(self, most: float = np.inf) -> slice:
+        """At most `most` of the draws, evenly spaced, and fewer if each costs very many rows."""
+        most = min(most, max(_ENOUGH_DRAWS, _AFFORDABLE_TERMS / self.problem.target.num_rows))
+        return slice(None, None, math.ceil(len(self.draws.flat) / most))
+
+    def row_blocks(self) -> dict[range, list[str]]:
+        """Each run of rows, with the data sites that share it."""
+        blocks: dict[range, list[str]] = {}
+        for site in self.problem.target.sites:
+            blocks.setdefault(range(site.rows.start, site.rows.stop), []).append(site.name)
+        return blocks
+
+    def influence_points(self, z: np.ndarray) -> np.ndarray:
+        """Where to evaluate a row's term to see how that row moves the posterior.
+
+        After `Sandwich`, a row also moves the centre of the warp, which applies it a second time.
+        """
+        adjustment = self.weighting.adjustment
+        return z if adjustment is None else adjustment(adjustment(z))

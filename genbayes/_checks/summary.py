@@ -1,0 +1,34 @@
+"""The table of estimates, with ArviZ's diagnostics."""
+
+import numpy as np
+import pandas as pd
+
+from genbayes._checks.record import entries
+
+_FEWEST_DRAWS = 8
+
+
+def summarise(samples: dict[str, np.ndarray]) -> pd.DataFrame:
+    """One row for each entry of each site. Diagnostics are NaN for an entry that never moves."""
+    from arviz_stats.base import array_stats
+
+    index, draws = entries(samples)
+    flat = draws.reshape(-1, len(index))
+    with np.errstate(invalid="ignore"):
+        low, median, high = np.quantile(flat, [0.025, 0.5, 0.975], axis=0)
+        columns = {"mean": flat.mean(0), "sd": flat.std(0, ddof=len(flat) > 1)}
+    table = pd.DataFrame({**columns, "2.5%": low, "50%": median, "97.5%": high}, index=index)
+    table[["mcse_mean", "ess_bulk", "ess_tail", "r_hat"]] = np.nan
+
+    moves = table["sd"].to_numpy() > 1e-12 * abs(table["mean"].to_numpy())
+    if draws.shape[1] >= _FEWEST_DRAWS and moves.any():
+        moving = np.moveaxis(draws[..., moves], 2, 0)
+        # ArviZ wants two chains for R-hat, and the halves of one will do.
+        half = draws.shape[1] // 2
+        chains = moving if len(draws) > 1 else moving[:, 0, : 2 * half].reshape(-1, 2, half)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            table.loc[moves, "mcse_mean"] = array_stats.mcse(moving)
+            table.loc[moves, "ess_bulk"] = array_stats.ess(moving)
+            table.loc[moves, "ess_tail"] = array_stats.ess(moving, method="tail", prob=(0.05, 0.95))
+            table.loc[moves, "r_hat"] = array_stats.rhat(chains)
+    return table

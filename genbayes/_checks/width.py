@@ -1,0 +1,100 @@
+"""The posterior's width against the sampling spread, by the infinitesimal jackknife."""
+
+import numpy as np
+import xarray as xr
+
+from genbayes._checks.record import Posterior
+from genbayes._dependence import Design
+
+_DRAWS = 2000
+_FEWEST_DRAWS = 100
+_MAX_ENTRIES = 25_000_000
+
+
+def influences(posterior: Posterior, z: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Cov(value, η ℓᵢ) for each row and each column of `values`, one batch of draws at a time."""
+    target, counts = posterior.problem.target, posterior.problem.design.counts
+    centred, total, done = values - values.mean(0), np.zeros((target.num_rows, values.shape[1])), 0
+    pending: list[np.ndarray] = []
+    for terms in target.terms(posterior.influence_points(z)):
+        pending.append(terms)
+        # At large n a batch is one draw, and a product for each would be bound by memory traffic.
+        if (count := sum(map(len, pending))) >= 16 or done + count == len(z):
+            total += np.concatenate(pending).T @ centred[done : done + count]
+            done, pending = done + count, []
+    return np.where(counts[:, None] > 0, posterior.eta * total / len(z), 0)
+
+
+def _centre(design: Design, c: np.ndarray) -> np.ndarray:
+    return np.where(design.counts[:, None] > 0, c - design.counts @ c / design.num_rows, 0)
+
+
+def _neighbour_correlation(c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first autocorrelation of each column, and its z-score if the rows were independent."""
+    products = c[1:] * c[:-1]
+    return products.sum(0) / np.sum(c**2, 0), products.sum(0) / np.linalg.norm(products, axis=0)
+
+
+def _is_sorted(posterior: Posterior) -> bool:
+    """Whether the rows are in order of their outcome, which makes independent neighbours alike."""
+    for values, _, _ in posterior.problem.target.once("observed", posterior.draws.flat[0]):
+        steps = np.diff(np.asarray(values, float)) if np.ndim(values) == 1 else np.zeros(0)
+        if np.any(steps > 0) != np.any(steps < 0):
+            return True
+    return False
+
+
+@np.errstate(all="ignore")
+def width_check(posterior: Posterior) -> xr.Dataset:
+    """For each unconstrained parameter, the sd that its posterior should have over the sd it has.
+
+    The right variance is the sampling variance of the posterior mean plus the prior's share of the
+    posterior variance, so the `ratio` is 1 on a right model however strong the prior is.
+    """
+    problem, z = posterior.problem, posterior.draws.flat[posterior.thinning(_DRAWS)]
+    target, design = problem.target, problem.design
+    # The covariance with a row's loss is that row's influence only if no other row reads it.
+    if len(z) < _FEWEST_DRAWS or problem.coupled_site:
+        return xr.Dataset()
+    count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, target.size))
+    checked = np.linspace(0, target.size - 1, count).astype(int)
+    centred = z - z.mean(0)
+    variance = centred[:, checked].var(0)
+    # Monte Carlo noise would inflate any square, so each is a product of two halves of the draws.
+    halves = np.array_split(np.arange(len(z)), 2)
+    bases = [centred[half].T @ centred[half][:, checked] / len(half) for half in halves]
+
+    # By Stein's identity, Cov(∇ energy, θ) is the identity; the prior's part of it is its share.
+    pull = -target.prior_gradients(z)
+    shares = [
+        np.mean((pull[half] @ basis) * centred[half][:, checked], 0) / variance
+        for half, basis in zip(halves, bases[::-1], strict=True)
+    ]
+    prior_share = np.clip(np.mean(shares, 0), 0, 1)
+    fitted = np.clip(target.size - np.sum(pull * centred) / len(z), 0, target.size)
+
+    first, second = (influences(posterior, z[half], z[half][:, checked]) for half in halves)
+    c, noise = _centre(design, first + second) / 2, _centre(design, first - second) / 2
+    adjustment, basis = posterior.weighting.adjustment, posterior.eta * np.mean(bases, 0)
+    basis = basis if adjustment is None else adjustment.linear(adjustment.linear(basis.T)).T
+    simulate = problem.simulated_gradients(z.mean(0), basis, np.random.default_rng(0))
+    measured = design.variances(c, simulate)
+    signal = np.maximum(1 - design.variances(noise, lambda: np.zeros((2, count))) / measured, 0)
+    sampling = design.correction(fitted) * signal * measured
+    sums, repeats = design.contributions(c)
+    variables = {
+        "posterior_sd": np.sqrt(variance),
+        "sampling_sd": np.sqrt(sampling),
+        "prior_share": prior_share,
+        "ratio": np.sqrt(sampling / variance + prior_share),
+        "effective_units": (signal * (repeats @ sums**2)) ** 2 / (repeats @ sums**4),
+    }
+    if type(design) is Design and not posterior.has_counts and design.num_rows > 2:
+        correlation, score = _neighbour_correlation(c[design.counts > 0])
+        if not (np.any(score > 2) and _is_sorted(posterior)):
+            variables |= {"neighbour_correlation": correlation, "neighbour_score": score}
+    return xr.Dataset(
+        {name: ("parameter", values) for name, values in variables.items()},
+        coords={"parameter": [target.names[j] for j in checked]},
+        attrs={"units": design.num_units},
+    )

@@ -1,0 +1,1 @@
+"""All that traces a function, or reads or rewrites its traced code."""

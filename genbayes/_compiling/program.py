@@ -1,0 +1,191 @@
+"""A traced function whose arrays are arguments, so that new data reuses the compiled code."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import DropVar, Jaxpr, Literal, Var
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from genbayes._compiling.jaxprs import fingerprint, size_of
+
+# The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
+# three times slower. That pays while no array that a parameter moves is larger than this.
+_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_SMALL_ENTRIES = 4000
+_PROGRAMS_KEPT = 16
+_BATCH_ELEMENTS = 2**21
+# XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
+_FREE = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
+
+
+def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[Jaxpr, Jaxpr]:
+    """Split off the work on data alone that the `hot` outputs need, to be done only once."""
+    fixed, moving = list(jaxpr.invars[:num_fixed]), list(jaxpr.invars[num_fixed:])
+    from_data, varying, steady = set(fixed), set(moving), []
+    for eqn in jaxpr.eqns:
+        inputs = {v for v in eqn.invars if isinstance(v, Var)}
+        if eqn.effects or inputs & varying:
+            varying.update(eqn.outvars)
+        else:
+            steady.append(eqn)
+            from_data.update(eqn.outvars if inputs & from_data else ())
+
+    needed = {v for v in hot if isinstance(v, Var)}
+    stored: list[Var] = []
+    rest = []
+    for eqn in reversed(jaxpr.eqns):
+        is_needed = not needed.isdisjoint(eqn.outvars)
+        if is_needed and eqn.outvars[0] in from_data and eqn.primitive.name not in _FREE:
+            stored += [v for v in eqn.outvars if not isinstance(v, DropVar)]
+            continue
+        rest.append(eqn)
+        needed.update(v for v in eqn.invars if is_needed and isinstance(v, Var))
+    prepare = jaxpr.replace(invars=fixed, outvars=stored, eqns=steady, effects=frozenset())
+    main = jaxpr.replace(invars=fixed + stored + moving, eqns=rest[::-1])
+    return dce_jaxpr(prepare, True, instantiate=True)[0], main
+
+
+class Program:
+    """The code of a traced function that returns a dict, and whatever is compiled from it.
+
+    Programs that compute the same thing are equal, and hold no data.
+    """
+
+    is_truly_narrow = False
+
+    def __init__(self, jaxpr: Jaxpr, num_fixed: int, outputs: Any, hot: Sequence[str]) -> None:
+        self._jaxpr, self._num_fixed, self._hot = jaxpr, num_fixed, hot
+        self._outputs: Any = jax.tree.structure(outputs)
+        self._key = fingerprint(jaxpr), num_fixed, self._outputs
+        self._hash = hash(self._key)
+        self._sizes: dict[str, int] = {}
+        self._compiled: dict[Hashable, Any] = {}
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def _positions(self, names: Sequence[str]) -> list[Any]:
+        positions = jax.tree.unflatten(self._outputs, range(self._outputs.num_leaves))
+        return [positions[name] for name in names]
+
+    @cached_property
+    def _parts(self) -> tuple[Jaxpr, Jaxpr]:
+        hot = [self._jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(self._hot))]
+        return _hoist(self._jaxpr, self._num_fixed, hot)
+
+    def _largest(self, name: str) -> int:
+        """The size of the largest array that is made on the way to an entry."""
+        if name not in self._sizes:
+            jaxpr = self.select(name)
+            made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
+            self._sizes[name] = max([1, *map(size_of, [*jaxpr.outvars, *made])])
+        return self._sizes[name]
+
+    def batch_size(self, name: str) -> int:
+        """For how many inputs to evaluate an entry at once, so that no array grows large."""
+        return int(np.clip(_BATCH_ELEMENTS // self._largest(name), 1, 128))
+
+    def prepare(self, fixed: list[Any]) -> list[Any]:
+        """The `data` that `call` takes: the fixed inputs, and what follows from them alone."""
+        return [*fixed, *(self.compiled(_prepare)(fixed) if self._parts[0].outvars else ())]
+
+    def _selected(self, jaxpr: Jaxpr, names: Sequence[str]) -> Jaxpr:
+        wanted = [jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(names))]
+        return dce_jaxpr(jaxpr.replace(outvars=wanted), True, instantiate=True)[0]
+
+    def select(self, *names: str) -> Jaxpr:
+        """The code for some entries of the function's result, from `data` and the inputs."""
+        return self._selected(self._parts[1], names)
+
+    def select_whole(self, *names: str) -> Jaxpr:
+        """Like `select`, but from the fixed inputs alone, so with the work on the data left in."""
+        return self._selected(self._jaxpr, names)
+
+    def call_many(self, data: list[Any], names: Sequence[str], *inputs: Any) -> list[Any]:
+        """Some entries of the function's result, which share their work. For use under `jit`."""
+        results = jax.core.eval_jaxpr(self.select(*names), (), *data, *jax.tree.leaves(inputs))
+        return jax.tree.unflatten(jax.tree.structure(self._positions(names)), results)
+
+    def call(self, data: list[Any], name: str, *inputs: Any) -> Any:
+        return self.call_many(data, [name], *inputs)[0]
+
+    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        """`function(program, *static, ...)` under `jit`, shared by every equal program."""
+        key = function, static
+        if key not in self._compiled:
+            is_small = all(self._largest(name) <= _SMALL_ENTRIES for name in self._hot)
+            options = _QUICK_COMPILER if is_small else None
+            jitted = jax.jit(partial(function, self, *static), compiler_options=options)
+            self._compiled.setdefault(key, jitted)
+        return self._compiled[key]
+
+
+def _prepare(program: Program, fixed: list[Any]) -> list[Any]:
+    return jax.core.eval_jaxpr(program._parts[0], (), *fixed)
+
+
+def _call(program: Program, name: str, data: list[Any], inputs: Any) -> Any:
+    return program.call(data, name, *inputs)
+
+
+def _call_batch(program: Program, name: str, data: list[Any], inputs: Any) -> Any:
+    return jax.vmap(partial(program.call, data, name))(*inputs)
+
+
+@lru_cache(maxsize=_PROGRAMS_KEPT)
+def first_equal(program: Program) -> Program:
+    """The earliest of the recent programs that equal this one, with its compiled code."""
+    if sys.platform == "linux" and first_equal.cache_info().currsize == _PROGRAMS_KEPT:
+        # glibc would keep the memory of dropped programs, in pieces too scattered to use again.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+    return program
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A program with its own copy of the arrays that it was traced with."""
+
+    program: Program
+    constants: list[Any]
+    replaceable: Any
+
+    @cached_property
+    def fixed(self) -> list[Any]:
+        return jax.device_put(jax.tree.leaves([self.constants, self.replaceable]))
+
+    @cached_property
+    def data(self) -> list[Any]:
+        return self.program.prepare(self.fixed)
+
+    def batches(self, function: Callable[..., Any], name: str, *inputs: Any) -> Iterator[Any]:
+        """`function(program, name, data, inputs)` over equal slices of the inputs' first axis."""
+        total, size = len(jax.tree.leaves(inputs)[0]), self.program.batch_size(name)
+        compiled = self.program.compiled(function, name)
+        for start in range(0, total, size):
+            padded = np.minimum(np.arange(start, start + size), total - 1)
+            batch = jax.tree.map(lambda x, rows=padded: x[rows], inputs)
+            result = compiled(self.data, batch)
+            yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
+
+    def once(self, name: str, *inputs: Any) -> Any:
+        """One entry of the function's result, for a single input."""
+        return jax.device_get(self.program.compiled(_call, name)(self.data, inputs))
+
+    def stream(self, name: str, *inputs: Any) -> Iterator[Any]:
+        """One entry of the function's result, for a batch of the inputs at a time."""
+        return self.batches(_call_batch, name, *inputs)
+
+    def map(self, name: str, *inputs: Any) -> Any:
+        """One entry of the function's result, for each of the inputs."""
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.stream(name, *inputs))

@@ -1,0 +1,96 @@
+"""The compiled functions of a target: its energy under row weights, and its derivatives."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from genbayes._compiling import quadratic
+from genbayes._compiling.blocks import Blocked, total_in_blocks, weighted_sum
+from genbayes._compiling.jaxprs import size_of, type_of, uses
+from genbayes._compiling.program import Program, Traced
+from genbayes._compiling.quadratic import Quadratic
+
+
+def total_loss(program: Program, data: list[Any], bound: Any, z: jax.Array) -> jax.Array:
+    """The loss of all rows, under weights that `Target.bind` has prepared."""
+    if isinstance(bound, Quadratic):
+        return quadratic.evaluate(program, data, bound, z)[0]
+    if isinstance(bound, Blocked) and (total := total_in_blocks(program, len(bound.weights))):
+        return total(data, bound.weights, z)
+    return weighted_sum(bound, program.call(data, "terms", z))
+
+
+def total_with_gradient(program: Program, data: list[Any], bound: Any, z: jax.Array) -> Any:
+    return jax.value_and_grad(partial(total_loss, program, data, bound))(z)
+
+
+def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.Array) -> jax.Array:
+    """A weighted sum of the prior, the rows and the sites, then its gradient, then extras.
+
+    The extras are each site's total loss, or for a `Quadratic` the size of what cancels in it.
+    """
+    z, prior, sites = jnp.split(packed, [size, size + 1])
+
+    def energy(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if isinstance(bound, Quadratic):
+            loss, extras = quadratic.evaluate(program, data, bound, z)
+        else:
+            terms, extras = program.call_many(data, ["terms", "site_totals"], z)
+            loss = weighted_sum(bound, terms) + weighted_sum(sites, extras)
+        return loss - prior[0] * program.call(data, "log_prior", z), extras
+
+    (value, extras), gradient = jax.value_and_grad(energy, has_aux=True)(z)
+    return jnp.hstack([value, gradient, extras])
+
+
+def _slopes(
+    program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
+) -> jax.Array:
+    """The derivative of every row at one point, along each of a batch of directions."""
+    points, directions = inputs
+    terms = partial(program.call, data, name)
+    if not uses(program.select(name), "custom_vjp_call"):
+        return jax.vmap(lambda direction: jax.jvp(terms, (points[0],), (direction,))[1])(directions)
+    # A `custom_vjp` has no forward mode, but its backward pass is linear and can be transposed.
+    values, pull_back = jax.vjp(terms, points[0])
+    return jax.vmap(jax.linear_transpose(pull_back, values))((directions,))[0]
+
+
+def _row_gradients(
+    program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
+) -> jax.Array:
+    """The gradients of a batch of rows at one point, by a backward pass for each."""
+    points, rows = inputs
+    values, pull_back = jax.vjp(partial(program.call, data, name), points[0])
+    return jax.vmap(pull_back)(jax.nn.one_hot(rows, len(values), dtype=values.dtype))[0]
+
+
+@lru_cache(maxsize=16)
+def _has_slopes(program: Program, name: str) -> bool:
+    """Whether `_slopes` can run. An ODE solver's backward pass, for one, cannot be transposed."""
+    if not uses(jaxpr := program.select(name), "custom_vjp_call"):
+        return True
+    *data, z = (type_of(v) for v in jaxpr.invars)
+    batch = jax.ShapeDtypeStruct((1, *z.shape), z.dtype)
+    try:
+        jax.eval_shape(partial(_slopes, program, name), data, (batch, batch))
+    except Exception:
+        return False
+    return True
+
+
+def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:
+    """The gradient of each number in a vector entry, with shape (numbers, coordinates)."""
+    if _has_slopes(traced.program, name):
+        points = np.broadcast_to(z, (len(z), len(z)))
+        return np.concatenate(list(traced.batches(_slopes, name, points, np.eye(len(z))))).T
+    rows = np.arange(size_of(traced.program.select(name).outvars[0]))
+    inputs = np.broadcast_to(z, (len(rows), len(z))), rows
+    return np.concatenate(list(traced.batches(_row_gradients, name, *inputs)))
+
+
+def gradients(program: Program, name: str, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:
+    return jax.vmap(jax.grad(partial(program.call, data, name)))(*inputs)

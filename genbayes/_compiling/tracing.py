@@ -1,0 +1,144 @@
+"""Running a model under JAX's tracer, so that nothing is computed and nothing is compiled."""
+
+import gc
+import itertools
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from genbayes._compiling.jaxprs import opened, type_of, uses
+from genbayes._compiling.precision import WideCallbacks, Widened, narrowed
+from genbayes._compiling.program import Program, Traced, first_equal
+from genbayes._compiling.rewriting import Rewriter
+
+# NumPyro's handler stack is shared by all threads, so only one may run a model at a time.
+_MODEL_LOCK = threading.RLock()
+# JAX keeps the traces of functions such as the body of a `scan`, with the globals that they read
+# then. It reuses none that was made under another value of this.
+_RUN = jax.make_user_context()
+_RUN_NUMBERS = itertools.count()
+_NARROW = {"float32", "int32"}
+# Common slips, by the words of the error that each one causes inside JAX or NumPy.
+_ADVICE = {
+    "Indexer must have integer|non-tuple sequence for": (
+        "The model indexes a parameter with something other than integers, such as labels, or "
+        "codes with gaps. Fill or drop any gaps, and number the groups first: "
+        "labels, codes = np.unique(groups, return_inverse=True)."
+    ),
+    "as an abstract array": (
+        "The model does arithmetic between a parameter and something other than numbers, such as "
+        "text, dates or a list. Encode it as an array of numbers first."
+    ),
+    "'numpy.ndarray' object has no attribute '(cat|dt|str|i?loc|map|values|to_numpy)'": (
+        "The model calls one of pandas's methods on a NumPy array. Pass a series, or use NumPy: "
+        "np.unique(groups, return_inverse=True) for codes."
+    ),
+}
+
+
+def _forget_narrowed_globals() -> None:
+    """Make JAX read the model's global arrays afresh.
+
+    While any cached trace holds a 32-bit copy of an array, as after a plain NumPyro run, JAX hands
+    out that copy, rounded and perhaps stale, even in 64-bit mode.
+    """
+    jax.clear_caches()
+    gc.collect()
+
+
+def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
+    errors = []
+
+    def guarded(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            # A trace that ends in an error never lets go of its arrays.
+            errors.append(error)
+
+    with _MODEL_LOCK, _RUN(next(_RUN_NUMBERS)):
+        result = jax.make_jaxpr(guarded, return_shape=True)(*inputs)
+    if errors:
+        raise errors.pop()
+    return result
+
+
+def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
+    """The jaxpr of a function that runs a model, and the shapes of its result."""
+    try:
+        return _make_jaxpr(function, *inputs)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            "The model passes a parameter, or the result of a jax.numpy function, to NumPy or to "
+            "a Python `if`. Use jax.numpy and jnp.where on parameters, and NumPy on data. The "
+            "error above shows the line."
+        ) from error
+    except Exception as error:
+        for advice in (text for symptom, text in _ADVICE.items() if re.search(symptom, str(error))):
+            raise TypeError(f"{advice} The error above shows the line.") from error
+        if not _mixes_widths(error):
+            raise
+    _forget_narrowed_globals()
+    try:
+        return _make_jaxpr(function, *inputs)
+    except TypeError as error:
+        if not _mixes_widths(error):
+            raise
+    # The model insists on 32 bits somewhere, as in the carry of a loop, so it is traced in them.
+    with jax.enable_x64(False):
+        narrow = _make_jaxpr(function, *jax.tree.map(narrowed, inputs))
+    return _rewritten(Widened(), *narrow, inputs)
+
+
+def _mixes_widths(error: Exception) -> bool:
+    return isinstance(error, TypeError) and any(dtype in str(error) for dtype in _NARROW)
+
+
+def _rewritten(
+    rewriter: Rewriter, closed: ClosedJaxpr, outputs: Any, inputs: Any
+) -> tuple[ClosedJaxpr, Any]:
+    def function(*inputs: Any) -> Any:
+        # Integers take the width that they were traced with; real numbers are never rounded.
+        pairs = zip(jax.tree.leaves(inputs), opened(closed).invars, strict=True)
+        operands = [x if x.dtype.kind == "f" else x.astype(type_of(v).dtype) for x, v in pairs]
+        return jax.tree.unflatten(jax.tree.structure(outputs), rewriter.run(closed, *operands))
+
+    return _make_jaxpr(function, *inputs)
+
+
+def trace(
+    function: Callable[..., dict[str, Any]],
+    replaceable: Any,
+    *inputs: Any,
+    hot: Sequence[str] = (),
+) -> Traced:
+    """Trace `function(replaceable, *inputs)`, where `replaceable` is data that may be swapped."""
+
+    def once() -> Traced:
+        closed, outputs = run_abstractly(function, replaceable, *inputs)
+        if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+            raise TypeError(
+                "The model reads a traced value from outside its own run. NumPyro leaks one if a "
+                "handlers.scale varies inside a scan: put it round the scan, with an entry for "
+                "each step. And do not call a verb under jax.jit, grad or vmap."
+            )
+        if uses(opened(closed), "pure_callback"):
+            closed, outputs = _rewritten(WideCallbacks(), closed, outputs, (replaceable, *inputs))
+        jaxpr = opened(closed)
+        jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
+        constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
+        num_fixed = len(constants) + len(jax.tree.leaves(replaceable))
+        return Traced(first_equal(Program(jaxpr, num_fixed, outputs, hot)), constants, replaceable)
+
+    traced = once()
+    types = {c.dtype.name for c in traced.constants if isinstance(c, np.ndarray)}
+    if types & _NARROW and not traced.program.is_truly_narrow:
+        _forget_narrowed_globals()
+        traced = once()
+        traced.program.is_truly_narrow = True
+    return traced

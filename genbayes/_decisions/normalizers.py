@@ -1,0 +1,108 @@
+"""Z = E exp(−weight · loss(act, Y)) under a base distribution, whose Bayes act is `act`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.special import erf, erfc, ndtri
+from scipy.special import factorial2
+
+from genbayes._decisions.acts import LossFunction
+from genbayes._decisions.tables import focused_quadrature, reweighted
+from genbayes._scoring import losses
+from genbayes._scoring.arrays import Array
+from genbayes._scoring.axis import Axis, peaks
+from genbayes._scoring.distributions import Normalized
+from genbayes._scoring.quadrature import Quadrature, quadrature
+
+
+def log_normalizer(base: dist.Distribution, loss: LossFunction, weight: Array, act: Array) -> Array:
+    """log Z, in closed form where there is one."""
+    if formula := _CLOSED_FORMS.get((type(base), type(loss))):
+        return formula(base.scale, loss, weight)
+    return tilt(base, loss, weight, act)[1]
+
+
+def tilt(
+    base: dist.Distribution, loss: LossFunction, weight: Array, act: Array
+) -> tuple[Quadrature, Array]:
+    """The quadrature rule of the extended likelihood, and log Z."""
+    shape = np.broadcast_shapes(base.batch_shape, np.shape(weight), np.shape(act))
+    act = jnp.broadcast_to(act, shape)
+    if base.support.is_discrete:
+        rule = quadrature(base.expand(shape))
+    else:
+        rule = focused_quadrature(base, act, _width(base, lambda y: weight * loss(act, y), act))
+    return reweighted(rule, -weight * loss(act, rule.nodes.astype(float)), base.support)
+
+
+def _width(base: dist.Distribution, cost: Callable[[Array], Array], act: Array) -> Array:
+    """How far from the act, on the base's `Axis`, the cost rises by 1, or the base's own width."""
+    axis = Axis.of(base.support)
+    _, left, right = peaks(Normalized(base), axis)[0]
+    halvings = 0.5 ** np.arange(40).reshape((-1,) + (1,) * act.ndim)
+    # Not a power of 2 of the base's width, which would only repeat the base's panels.
+    widths = jax.lax.stop_gradient(0.7 * jnp.minimum(left, right) * halvings)
+    t = axis.from_support(act)
+    centre, *sides = (cost(axis.to_support(t + side * widths)[0]) for side in (0, -1, 1))
+    gentle = jnp.maximum(*sides) - centre <= 1
+    return jnp.maximum(jnp.where(gentle, widths, 0).max(0), widths[-1])
+
+
+# √π x erfcx(x), as a polynomial in −1/(2x²). Beyond x = 8 it is exact to rounding.
+_ERFCX_SERIES = [*factorial2(np.arange(29, 0, -2)).tolist(), 1.0]
+
+
+def _log_erfcx(x: Array) -> Array:
+    """log(exp(x²) erfc(x)).
+
+    JAX 0.10's `erfcx` returns 0 where erfc is subnormal: near x = 26.6, or 9.3 in single precision.
+    """
+    small, large = jnp.where(x < 8, x, 0.0), jnp.where(x < 8, 8.0, x)
+    series = jnp.polyval(jnp.array(_ERFCX_SERIES), -0.5 / large**2) / (np.sqrt(np.pi) * large)
+    return jnp.where(x < 8, small**2 + jnp.log(erfc(small)), jnp.log(series))
+
+
+def _log_normal_tail(z: Array, rate: Array) -> Array:
+    """log E[exp(−rate (X − z)); X > z] for a standard normal X."""
+    return _log_erfcx((z + rate) / np.sqrt(2)) - z**2 / 2 - np.log(2)
+
+
+def _normal_squared(scale: Array, loss: losses.Squared, weight: Array) -> Array:
+    return -jnp.log1p(2 * weight * scale**2) / 2
+
+
+def _normal_absolute(scale: Array, loss: losses.Absolute, weight: Array) -> Array:
+    return _log_erfcx(weight * scale / np.sqrt(2))
+
+
+def _normal_pinball(scale: Array, loss: losses.Pinball, weight: Array) -> Array:
+    level, rate = jnp.asarray(loss.quantile), weight * scale
+    z = ndtri(level)
+    return jnp.logaddexp(
+        _log_normal_tail(z, rate * level), _log_normal_tail(-z, rate * (1 - level))
+    )
+
+
+def _normal_huber(scale: Array, loss: losses.Huber, weight: Array) -> Array:
+    delta = jnp.asarray(loss.delta)
+    z, narrowing = delta / scale, jnp.sqrt(1 + weight * scale**2)
+    middle = jnp.log(erf(z * narrowing / np.sqrt(2)) / narrowing)
+    tail = _log_normal_tail(z, weight * delta * scale) - weight * delta**2 / 2
+    return jnp.logaddexp(middle, tail + np.log(2))
+
+
+def _laplace_absolute(scale: Array, loss: losses.Absolute, weight: Array) -> Array:
+    return -jnp.log1p(weight * scale)
+
+
+_CLOSED_FORMS: dict[tuple[type, type], Callable[[Array, Any, Array], Array]] = {
+    (dist.Normal, losses.Squared): _normal_squared,
+    (dist.Normal, losses.Absolute): _normal_absolute,
+    (dist.Normal, losses.Pinball): _normal_pinball,
+    (dist.Normal, losses.Huber): _normal_huber,
+    (dist.Laplace, losses.Absolute): _laplace_absolute,
+}

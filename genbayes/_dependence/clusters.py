@@ -1,0 +1,65 @@
+"""Rows that come in independent groups."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from genbayes._dependence.design import Design, Folds, membership, number_labels, per_row
+from genbayes._model.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """Rows are dependent within a cluster, and clusters are independent.
+
+    Gradients are summed within each cluster before J is formed. The bootstrap resamples whole
+    clusters, Safe-Bayes predicts them, and `loo` leaves them out.
+
+    Parameters
+    ----------
+    labels
+        One label per row, of any type, or a dict of such arrays by site.
+    """
+
+    labels: Any
+
+    def _design(self, target: Target, counts: np.ndarray) -> Design:
+        labels = per_row(target, self.labels, "Clusters' labels")
+        numbers, count = number_labels(labels, counts > 0, "The cluster label")
+        return ClusterDesign(counts, membership(numbers, counts, count))
+
+
+class ClusterDesign(Design):
+    unit = "clusters"
+
+    def __init__(self, counts: np.ndarray, members: sparse.csr_array) -> None:
+        super().__init__(counts)
+        self.members = members
+
+    def __str__(self) -> str:
+        return f"{self.num_rows:,} rows in {self.num_units:,} independent clusters"
+
+    @property
+    def num_units(self) -> int:
+        return self.members.shape[0]
+
+    def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.members @ u, np.ones(self.num_units)
+
+    def allows(self, coupled: np.ndarray) -> bool:
+        return super().allows(self.members @ coupled)
+
+    def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
+        return Design(np.ones(self.num_units)).resample(rng, count, u) @ self.members
+
+    def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
+        return self.members[self._order(self.num_units, rng)]
+
+    def folds(self, gradients: Callable[[], np.ndarray]) -> Folds:
+        return Folds(self.members, self.members, np.ones(self.num_units))
+
+    def standard_error(self, by_fold: np.ndarray) -> float:
+        return float(np.sqrt(len(by_fold) * by_fold.var()))

@@ -1,0 +1,111 @@
+"""Rows that form a time series."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from scipy import sparse
+
+from genbayes._dependence.design import Design, Folds
+from genbayes._model.target import Target
+
+
+@dataclass(frozen=True)
+class Serial:
+    """Rows are in time order, and near ones are dependent.
+
+    J is the Newey–West estimate. The bootstrap resamples blocks, Safe-Bayes keeps the order, and
+    `loo` drops each row's correlated neighbours along with it.
+
+    Parameters
+    ----------
+    lags
+        The number of lags in Newey–West's Bartlett window. With None, first-order autocorrelation
+        is removed and restored exactly, and ⌊4 (n / 100)^(2/9)⌋ lags take up the rest, because a
+        window alone is too short for a persistent series.
+    """
+
+    lags: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.lags is not None and not (isinstance(self.lags, Integral) and self.lags >= 0):
+            raise ValueError(f"lags must be None or a whole number, 0 or more, not {self.lags!r}.")
+
+    def _design(self, target: Target, counts: np.ndarray) -> Design:
+        if self.lags is not None and self.lags >= len(counts):
+            raise ValueError(f"lags is {self.lags}, but must be less than the {len(counts)} rows.")
+        return SerialDesign(counts, self.lags)
+
+
+def _newey_west(u: np.ndarray, lags: int) -> np.ndarray:
+    total = u.T @ u
+    for lag in range(1, lags + 1):
+        cross = u[lag:].T @ u[:-lag]
+        total += (1 - lag / (lags + 1)) * (cross + cross.T)
+    return total
+
+
+def _autoregressions(u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Uncorrelated series, their first autocorrelations, and the loadings that give back `u`."""
+    norms = np.linalg.norm(u, axis=0)
+    left, singular, _ = np.linalg.svd(u / np.where(norms > 0, norms, 1), full_matrices=False)
+    white = left[:, singular > 1e-10]
+    cross = white[1:].T @ white[:-1]
+    rho, rotation = np.linalg.eigh((cross + cross.T) / 2)
+    # Independent rows alone would spread the eigenvalues this far from 0.
+    noise = np.sqrt(2 * white.shape[1] / len(u)) + 1 / np.sqrt(len(u))
+    unbiased = np.clip(rho + (1 + 3 * rho) / len(u), -0.97, 0.97)
+    series = white @ rotation
+    return series, np.where(abs(rho) > noise, unbiased, 0), series.T @ u
+
+
+class SerialDesign(Design):
+    keeps_order = True
+
+    def __init__(self, counts: np.ndarray, lags: int | None) -> None:
+        super().__init__(counts)
+        self.lags = lags
+
+    def __str__(self) -> str:
+        return f"{self.num_rows:,} rows, taken to be a time series"
+
+    @property
+    def _window(self) -> int:
+        return int(4 * (self.num_rows / 100) ** (2 / 9)) if self.lags is None else self.lags
+
+    def _persistence(self, u: np.ndarray) -> float:
+        return np.max(abs(_autoregressions(u * self.counts[:, None])[1]), initial=0)
+
+    def variability(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
+        u = u * self.counts[:, None]
+        if self.lags is not None:
+            return _newey_west(u, self.lags)
+        series, rho, loadings = _autoregressions(u)
+        innovations = np.vstack([series[0] * np.sqrt(1 - rho**2), series[1:] - rho * series[:-1]])
+        return _newey_west((innovations / (1 - rho)) @ loadings, self._window)
+
+    def allows(self, coupled: np.ndarray) -> bool:
+        """A row may be read on one side of it, or nearby, but not at both ends of the series."""
+        end = -(-len(coupled) // 8)
+        return not (coupled[:end].any() and coupled[-end:].any())
+
+    def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
+        rows, length = len(self.counts), self._window + 1
+        if self.lags is None:
+            # The block length of least mean squared error for a first-order autoregression.
+            rho = self._persistence(u)
+            length = max(length, int(np.ceil((6 * rows * rho**2 / (1 - rho**2) ** 2) ** (1 / 3))))
+        starts = rng.integers(rows, size=(count, -(-rows // length), 1))
+        picked = ((starts + np.arange(length)) % rows).reshape(count, -1)[:, :rows]
+        return np.array([np.bincount(one, minlength=rows) for one in picked]) * self.counts
+
+    def folds(self, gradients: Callable[[], np.ndarray]) -> Folds:
+        rows, reach = len(self.counts), self.lags
+        if reach is None:
+            rho = self._persistence(gradients())
+            reach = min(int(np.log(0.1) / np.log(rho)), rows // 4) if rho else 0
+        offsets = range(-reach, reach + 1)
+        band = sparse.diags_array([1.0] * len(offsets), offsets=offsets, shape=(rows, rows))
+        alone = super().folds(gradients)
+        return alone._replace(dropped=alone.dropped @ band @ alone.dropped)

@@ -1,0 +1,88 @@
+"""Whether the data identify the parameters, or a hierarchy's prior does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from genbayes._estimation.problem import Problem
+from genbayes._estimation.refusals import WAY_OUT, refuse_few_units
+from genbayes._sampling.nuts.engine import MAX_MODE_SIZE
+from genbayes._sampling.search.modes import Mode
+
+MAX_CALIBRATED_PARAMETERS = 2_000
+MAX_GRADIENTS = 200_000_000
+# Fewer rows than this cannot measure a coordinate's spread: in a hierarchy, and outside one.
+_FEW_IN_HIERARCHY = 30
+_FEW = 15
+# Columns that differ by a smaller share than this have only four digits above their rounding.
+_COLLINEAR = 1e-12
+
+
+@dataclass(frozen=True)
+class Identification:
+    """The posterior's modes, best first, and what the rows alone say of each coordinate."""
+
+    modes: list[Mode]
+    is_unidentified: np.ndarray
+    rows_informing: np.ndarray
+    num_rows: int
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the loss alone can be expected to have a minimum with a standard error."""
+        return not self.is_unidentified.any() and self.rows_informing.min() >= min(
+            _FEW, self.num_rows / 4
+        )
+
+    @property
+    def is_well_measured(self) -> np.ndarray:
+        return ~self.is_unidentified & (
+            self.rows_informing >= min(_FEW_IN_HIERARCHY, self.num_rows / 4)
+        )
+
+    @property
+    def has_rival_modes(self) -> bool:
+        best, *others = self.modes
+        return best.cov_root is not None and any(
+            mode.cov_root is not None
+            and best.distance(mode.z) > 5
+            and mode.log_mass > best.log_mass - 5
+            for mode in others
+        )
+
+
+def _unidentified(u: np.ndarray) -> np.ndarray:
+    """The columns that lie in the span of the others."""
+    norms = np.linalg.norm(u, axis=0)
+    triangle = np.linalg.qr(u / np.where(norms > 0, norms, 1), mode="r")
+    _, singular, directions = np.linalg.svd(triangle)
+    null = directions[np.sum(singular > _COLLINEAR) :]
+    return np.linalg.norm(null, axis=0) > 1e-6
+
+
+def identification_of(problem: Problem) -> Identification:
+    target, counts = problem.target, problem.design.counts
+    if target.size > MAX_CALIBRATED_PARAMETERS or target.size * target.num_rows > MAX_GRADIENTS:
+        raise ValueError(
+            f"Calibration holds a gradient for each of {target.num_rows:,} rows and "
+            f"{target.size:,} parameters, past the limits of {MAX_CALIBRATED_PARAMETERS:,} parameters and "
+            f"{MAX_GRADIENTS:,} entries. {WAY_OUT}"
+        )
+    problem.require_separate_rows("calibration")
+    if problem.design.num_units < 2:
+        refuse_few_units(problem, target.size)
+    modes = [Mode(problem.sampler.starts[0], np.inf, None)]
+    if target.size <= MAX_MODE_SIZE:
+        modes = problem.sampler.find_modes(problem.at(1))
+    # A gradient can vanish by chance or by underflow at one point, but hardly at all of these.
+    rows_informing, unidentified = [], []
+    for z in (problem.sampler.starts[0], modes[0].z, *problem.sampler.guesses):
+        u = np.nan_to_num(target.row_gradients(z), posinf=1, neginf=-1)[counts > 0]
+        rows_informing.append(counts[counts > 0] @ (u != 0))
+        unidentified.append(_unidentified(u / np.maximum(abs(u).max(1, keepdims=True), 1e-300)))
+        if not unidentified[-1].any() and rows_informing[-1].min() >= _FEW_IN_HIERARCHY:
+            break
+    num_rows = problem.design.num_rows
+    return Identification(
+        modes, min(unidentified, key=np.sum), np.max(rows_informing, axis=0), num_rows
+    )

@@ -1,0 +1,250 @@
+"""The minimum of the total loss, and its curvature there, whether it is smooth or kinked."""
+
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from genbayes._estimation.problem import Problem
+from genbayes._estimation.refusals import (
+    NoEstimate,
+    refuse_degenerate,
+    refuse_rounding,
+    refuse_ties,
+    refuse_undefined,
+)
+from genbayes._model.target import Objective
+from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
+from genbayes._sampling.search.modes import Mode, descend, minimise, undefined_below
+from genbayes._sampling.search.whitening import (
+    coordinate_widths,
+    laplace_root,
+    on_spectrum,
+    secant_curvature,
+    symmetric,
+)
+
+# In standard errors. A narrower cloud crosses too few kinks; a wider one blurs the curvature.
+_CLOUD_WIDTH = 1.25
+# Each round descends, measures the curvature, and corrects the rate by several digits if need be.
+_MAX_ROUNDS = 16
+# In nats at the calibrated rate. A rival must gain this much, or the prior's choice stands.
+_DECISIVE_GAIN = 5
+# Where most rows are fitted exactly, a typical gap is taken to be this share of the mean one.
+_LEAST_TYPICAL = 1e-3
+# Ties are counted over the first step, or as much more as rounding demands. Past the second, a
+# smooth loss would bend enough to be counted too.
+_TIE_STEPS = (1e-6, 0.03)
+_ULPS_PER_STEP = 30
+# Newton's method doubles its digits at each step, so this many finish a smooth descent.
+_NEWTON_STEPS = 3
+# In standard errors: the usual step of a difference of gradients, and the longest that is local.
+_FINE_STEP = 1e-3
+_LONGEST_STEP = 0.3
+
+
+class Minimum(NamedTuple):
+    """At the rate `eta`, the loss rises by about half a nat along each column of `cov_root`.
+
+    Where many rows are tied on one kink, `cov_root` instead reaches past them to the next values.
+    """
+
+    eta: float
+    z: np.ndarray
+    cov_root: np.ndarray
+    is_tied: bool = False
+
+
+def fine_step(z: np.ndarray, cov_root: np.ndarray) -> float:
+    """A short step, in columns of the scale, that rounding changes by little."""
+    return float(np.clip(rounding(z, cov_root).max() / _FINE_STEP, _FINE_STEP, _LONGEST_STEP))
+
+
+def _kinks_crossed(
+    problem: Problem, z: np.ndarray, noise: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """For each step, how many rows' losses bend, beyond their `noise`, within it of `z`."""
+    counts, size = problem.design.counts, len(steps)
+    points = np.vstack([z, np.stack([z + steps, z - steps], 1).reshape(2 * size, -1)])
+    rows = (terms for batch in problem.target.terms(points) for terms in batch)
+    middle, crossed = next(rows), []
+    for after, before in zip(rows, rows, strict=True):
+        change = counts @ np.nan_to_num(abs(after - middle) + abs(before - middle)) / counts.sum()
+        crossed.append(counts @ (abs(after + before - 2 * middle) > 0.01 * change + noise))
+    return np.array(crossed)
+
+
+def _past_ties(problem: Problem, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
+    """A scale that crosses as many other kinks as there are rows tied at `z`, if this one does not.
+
+    With a rounded response, the tied rows alone would make the loss look infinitely curved.
+    """
+    # A second difference holds four rounded losses.
+    noise = 4 * abs(problem.target.row_gradients(z)) @ np.spacing(abs(z))
+    step = max(_TIE_STEPS[0], _ULPS_PER_STEP * rounding(z, cov_root).max())
+    if step > _TIE_STEPS[1]:
+        return None
+    crossed = partial(_kinks_crossed, problem, z, noise)
+    tied = crossed(step * cov_root.T)
+    # Any minimum of a kinked loss has as many rows on a kink as there are parameters.
+    tied = np.where(tied > 2 * len(z) + 1, tied, 0)
+    if not tied.any() or np.any(crossed(100 * step * cov_root.T) > 2 * tied + 2 * len(z) + 1):
+        return None
+    wide = cov_root
+    for _ in range(120):
+        is_short = crossed(wide.T) < 2 * tied
+        if not is_short.any():
+            return None if wide is cov_root else wide
+        wide = wide * np.where(is_short, np.sqrt(2), 1)
+    refuse_ties(problem, tied.max() / problem.design.num_rows)
+
+
+def _polished(
+    loss: Objective, z: np.ndarray, cov_root: np.ndarray, curvature: np.ndarray
+) -> np.ndarray:
+    """Newton's steps, which go on where rounding hides any further fall in the loss."""
+    points, slopes = [z], [loss(z)[1] @ cov_root]
+    for _ in range(_NEWTON_STEPS):
+        points.append(points[-1] - cov_root @ np.linalg.solve(curvature, slopes[-1]))
+        slopes.append(loss(points[-1])[1] @ cov_root)
+    return points[np.nanargmin(np.linalg.norm(slopes, axis=1))]
+
+
+def _loss_at(problem: Problem, eta: float) -> Objective:
+    return problem.target.objective(problem.at(eta), prior=0)
+
+
+def _rate_of_typical_row(problem: Problem, z: np.ndarray) -> float:
+    """The rate at which typical rows differ by one nat, or 1 if no rows differ.
+
+    Neither a constant in the loss nor the vast losses of a few outliers move it.
+    """
+    losses = next(problem.target.terms(z[None]))[0][problem.design.counts > 0]
+    gaps = abs(losses - np.median(losses))
+    rate = 1 / max(np.median(gaps), _LEAST_TYPICAL * np.mean(gaps))
+    return rate if 0 < rate < np.inf else 1.0
+
+
+def _rough_minimum(problem: Problem, z: np.ndarray) -> np.ndarray:
+    """A first descent, at a rate that only takes out the units: the mean row costs one nat."""
+    eta = problem.design.num_rows / abs(_loss_at(problem, 1)(z)[0])
+    loss = _loss_at(problem, eta if 0 < eta < np.inf else 1.0)
+    return _finish(loss, z, np.diag(coordinate_widths(loss, z)))[0]
+
+
+def _finish(
+    loss: Objective, z: np.ndarray, cov_root: np.ndarray, noise: float = 0.0
+) -> tuple[np.ndarray, float]:
+    return minimise(loss, z, cov_root, tolerance=1e-15, max_steps=300 + 60 * len(z), noise=noise)
+
+
+def _refuse(problem: Problem, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn:
+    """Say why the descent that ended at `z` found no minimum."""
+    loss = _loss_at(problem, 1)
+    if (beyond := undefined_below(loss, z)) is not None:
+        refuse_undefined(problem, beyond)
+    # Rounding also ends a descent towards infinity, but then the loss is no higher further on.
+    if is_blurred.any() and not loss(2 * z)[0] <= loss(z)[0]:
+        refuse_rounding(problem, is_blurred)
+    refuse_degenerate(problem, np.ones(len(z), bool))
+
+
+@np.errstate(all="ignore")
+def _minimum_below(problem: Problem, z: np.ndarray) -> Minimum:
+    """The local minimum below `z`, whatever the units of the loss and of the parameters."""
+    target, size, counts = problem.target, problem.target.size, problem.design.counts
+    z = _rough_minimum(problem, z)
+    eta, is_curved = _rate_of_typical_row(problem, z), False
+    for _ in range(_MAX_ROUNDS):
+        loss = _loss_at(problem, eta)
+        if not is_curved:
+            cov_root = np.diag(coordinate_widths(loss, z))
+        z, value = _finish(loss, z, cov_root)
+        cov_root, is_curved = laplace_root(loss, z, cov_root)
+        noise = min(rounding(z, cov_root).sum(), MAX_ROUNDING)
+        z, lower = _finish(loss, z, cov_root, noise=noise)
+        ratio = size / np.sum(counts @ (eta * target.row_gradients(z) @ cov_root) ** 2)
+        blur = rounding(z, cov_root)
+        is_steady = is_curved and value - lower < 1e-3 + noise
+        if not 0 < ratio < np.inf or (is_steady and blur.max() * np.sqrt(ratio) > MAX_ROUNDING):
+            break
+        if is_steady and ratio > 0.5 and (proved := proved_minimum(loss, z, cov_root)) is not None:
+            z, curvature = proved, smooth_curvature(loss, proved, cov_root)
+            if curvature is not None:
+                z = _polished(loss, z, cov_root, curvature)
+            elif (finer := _rate_of_typical_row(problem, z)) > 2 * eta and ratio > 2:
+                # From far enough away, every row seems to be tied on one kink.
+                ratio = finer / eta
+            elif (wide := _past_ties(problem, z, cov_root)) is not None:
+                return Minimum(eta, z, wide / 2, is_tied=True)
+            if ratio < 2:
+                return Minimum(eta, z, cov_root)
+        eta, cov_root = eta * ratio, cov_root / np.sqrt(ratio)
+    _refuse(problem, z, is_steady & (blur * np.sqrt(ratio) > MAX_ROUNDING))
+
+
+@np.errstate(all="ignore")
+def find_minimum(problem: Problem, modes: list[Mode]) -> Minimum:
+    """The lowest minimum of the loss below the posterior's modes and the sampler's guesses.
+
+    Among minima that the data cannot tell apart, it is the one below the best mode.
+    """
+    others = [mode.z for mode in modes[1:] if mode.cov_root is not None]
+    rivals = [*(z for z in others if modes[0].distance(z) > 1), *problem.sampler.guesses]
+    if modes[0].cov_root is None:
+        # That descent may have run out on to a plateau, from which no slope leads back.
+        rivals.append(problem.sampler.starts[0])
+    best, refusal = None, None
+    for z in [modes[0].z, *rivals]:
+        if best is not None:
+            loss = _loss_at(problem, best.eta)
+            bar = loss(best.z)[0] - _DECISIVE_GAIN
+            if not descend(loss, z, best.cov_root)[1] < bar:
+                continue
+        try:
+            found = _minimum_below(problem, z)
+        except NoEstimate as error:
+            refusal = refusal or error
+            continue
+        if best is None or loss(found.z)[0] < bar:
+            best = found
+    if best is None:
+        assert refusal is not None
+        raise refusal
+    return best
+
+
+def smooth_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
+    """Lᵀ H L, unless it depends on the step that measures it, as at a kink."""
+    steps = fine_step(z, cov_root) * np.array([1, 10])
+    fine, coarse = (secant_curvature(loss, z, step * cov_root) / step**2 for step in steps)
+    is_smooth = abs(fine - coarse).max() < 0.05 and np.linalg.eigvalsh(fine)[0] > 1e-3
+    return fine if is_smooth else None
+
+
+def _regressed_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
+    """Lᵀ H L for a kinked loss: the regression of its gradient on a normal cloud round `z`."""
+    # The cloud is a quadrature rule, and the same on every call.
+    cloud = np.random.default_rng(0).normal(size=(24 + 8 * len(z), len(z)))
+    cloud = _CLOUD_WIDTH * cloud @ on_spectrum(lambda v: v**-0.5, cloud.T @ cloud / len(cloud))
+    change = np.array([loss(z + step)[1] - loss(z - step)[1] for step in cloud @ cov_root.T])
+    return symmetric(np.linalg.lstsq(cloud, change @ cov_root / 2)[0])
+
+
+def curvature_at(problem: Problem, minimum: Minimum, spread: np.ndarray) -> np.ndarray:
+    """Lᵀ (eta · H) L, where L is the minimum's scale and `spread` is Lᵀ J L."""
+    eta, z, cov_root, is_tied = minimum
+    loss = _loss_at(problem, eta)
+    if (curvature := smooth_curvature(loss, z, cov_root)) is not None:
+        return curvature
+    # A kinked loss is measured at the width that the calibrated posterior will have.
+    curvature = np.eye(len(z))
+    for _ in range(1 if is_tied else 3):
+        whitening = on_spectrum(lambda v: v**-0.5, curvature)
+        width = 1 if is_tied else eta * np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
+        inner = _regressed_curvature(loss, z, width * cov_root @ whitening) / width**2
+        if not (np.isfinite(inner).all() and np.linalg.eigvalsh(inner)[0] > 0):
+            refuse_degenerate(problem, np.ones(len(z), bool))
+        root = np.linalg.inv(whitening)
+        curvature = root @ inner @ root
+    return curvature

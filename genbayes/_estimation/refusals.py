@@ -1,0 +1,58 @@
+"""Why a loss cannot be calibrated, and what will work instead."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from genbayes._estimation.problem import Problem
+from genbayes._model.refusals import describe_undefined
+from genbayes._sampling.search.convergence import CENTRE_OR_RESCALE
+
+WAY_OUT = "The prior still gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
+
+
+class NoEstimate(ValueError):
+    """The loss has no isolated minimum with a sampling distribution."""
+
+
+def refuse_degenerate(problem: Problem, coordinates: np.ndarray) -> NoReturn:
+    raise NoEstimate(
+        f"The loss has no finite minimum with a standard error in "
+        f"{problem.target.sites_of(coordinates)}: the estimate is on a boundary or at infinity, "
+        "as under perfect separation, a zero variance or a loss unbounded below, or it fits its "
+        f"rows exactly. {WAY_OUT}"
+    )
+
+
+def refuse_rounding(problem: Problem, coordinates: np.ndarray) -> NoReturn:
+    raise NoEstimate(
+        f"The standard error of {problem.target.sites_of(coordinates)} is lost in the rounding of "
+        "64-bit floats: the data vary only in their last digits, or the model fits its rows "
+        f"exactly. {CENTRE_OR_RESCALE} An exact fit has no standard error, so for one, fix eta."
+    )
+
+
+def refuse_undefined(problem: Problem, z: np.ndarray) -> NoReturn:
+    raise NoEstimate(
+        f"The search for a minimum was stopped. {describe_undefined(problem.target, z)}"
+    )
+
+
+def refuse_ties(problem: Problem, share: float) -> NoReturn:
+    raise NoEstimate(
+        f"{share:.0%} of the rows are tied on a kink of the loss at its minimum, or fitted "
+        "exactly, so the estimate would not move from sample to sample and has no standard "
+        f"error. For a response with so few values, use a smooth loss or a likelihood. {WAY_OUT}"
+    )
+
+
+def refuse_few_units(problem: Problem, size: int) -> NoReturn:
+    design = problem.design
+    way_out = "Use fewer parameters, or one rate for all, with eta=gb.InformationMatching()."
+    if design.num_units < 2:
+        way_out = "If the data are many observations, give them a plate of rows; or fix eta."
+    raise ValueError(
+        f"J is singular: {design.num_units:,} independent {design.unit} cannot measure the "
+        f"sampling spread of {size} parameters. That needs more {design.unit} than parameters, "
+        f"and no parameter that belongs to one alone. {way_out}"
+    )

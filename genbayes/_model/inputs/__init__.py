@@ -1,0 +1,1 @@
+"""A user's data, copied into the forms that a model receives."""

@@ -1,0 +1,1 @@
+"""Running a fitted model again, to predict new rows or to simulate the old ones."""

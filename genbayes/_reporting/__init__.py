@@ -1,0 +1,1 @@
+"""A fit as text, figures, an HTML report, ArviZ's groups and a file."""

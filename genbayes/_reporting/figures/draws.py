@@ -1,0 +1,93 @@
+"""ArviZ's figures of the draws, and of the sampler that made them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from genbayes._reporting.figures import canvas
+from genbayes._reporting.names import SAMPLE_DIMS
+from genbayes._reporting.ordering import worst_first
+from genbayes._sampling.nuts.health import MIN_BFMI, bfmi
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from genbayes._fit import Fit
+
+_FEWEST_DRAWS = 50
+_RANKED_DRAWS = 200
+
+
+def _panels(fit: Fit, parameters: str | Iterable[str] | None, most: int) -> dict[str, np.ndarray]:
+    canvas.require_draws(fit, _FEWEST_DRAWS)
+    labels, draws = fit._record.entries()
+    by_label = dict(zip(labels, np.moveaxis(draws, 2, 0), strict=True))
+    table = fit._table if len(labels) <= most or parameters is not None else worst_first(fit._table)
+    moving = list(table.index[table["ess_bulk"].notna()])
+    if not moving:
+        raise canvas.NotApplicable("The chains never moved, so there is no spread to plot.")
+    return {label: by_label[label] for label in canvas.chosen(moving, parameters, most)}
+
+
+def estimates(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
+    """The posterior density of each parameter, with its mean and central 95% interval.
+
+    Parameters
+    ----------
+    fit
+        The result of `gb.fit` or `gb.load`.
+    parameters
+        Sites, such as "b", or entries, such as "b[0]". The default is all of them, or the six
+        whose chains mix worst.
+    """
+    panels = _panels(fit, parameters, 6)
+    figure = canvas.by_arviz(
+        "plot_dist",
+        {"posterior": canvas.anonymous(panels.values(), SAMPLE_DIMS)},
+        len(panels),
+        kind="kde",
+        ci_kind="eti",
+        ci_prob=0.95,
+        point_estimate="mean",
+        visuals={"point_estimate_text": False, "dist": {"color": canvas.BLUE}},
+        col_wrap=2,
+    )
+    return canvas.name_panels(figure, panels)
+
+
+def ranks(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
+    """Each chain's distribution of ranks, less the uniform one that well-mixed chains would have.
+
+    Chains are thinned to at most 200 draws. `parameters` is as in `estimates`, and the default
+    is the four whose chains mix worst.
+    """
+    panels = _panels(fit, parameters, 4)
+    chains, draws = fit._record.statistics["diverging"].shape
+    if chains < 2:
+        raise canvas.NotApplicable("A rank plot compares chains. Raise num_chains to 2 or more.")
+    # The band that arviz-plots 0.8 adds assumes independent draws.
+    thinned = [x[:, :: -(-draws // _RANKED_DRAWS)] for x in panels.values()]
+    groups = {"posterior": canvas.anonymous(thinned, SAMPLE_DIMS)}
+    # Its band for two chains jointly is so wide that it excludes nothing; that for each is sound.
+    band = {"ecdf_pit": {"n_chains": 1}}
+    figure = canvas.by_arviz("plot_rank", groups, len(panels), stats=band, col_wrap=2)
+    for axes in figure.axes[: len(panels)]:
+        axes.axhline(0, color=canvas.GREY, linewidth=0.8, zorder=0)
+    return canvas.name_panels(figure, panels)
+
+
+def energy(fit: Fit) -> Figure:
+    """Each chain's BFMI, and the spread of NUTS's energy beside that of its changes."""
+    canvas.require_draws(fit, _FEWEST_DRAWS)
+    values = fit._record.statistics["energy"]
+    if not np.isfinite(bfmi(values)).all():
+        raise canvas.NotApplicable("A chain's energy never changed, so it has no spread to plot.")
+    statistics = canvas.anonymous([values], SAMPLE_DIMS).rename(panel0="energy")
+    groups = {"sample_stats": statistics}
+    figure = canvas.by_arviz("plot_energy", groups, 2, kind="kde", threshold=MIN_BFMI)
+    figure.axes[0].set_xlim(left=0)
+    figure.axes[0].locator_params(axis="y", integer=True, min_n_ticks=1)
+    return canvas.name_panels(figure, ["BFMI", "energy"])

@@ -1,0 +1,166 @@
+"""A fit as HTML: the report, which is one self-contained page, and a notebook's display."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from genbayes._checks import convergence
+from genbayes._checks.power_scaling import SENSITIVE
+from genbayes._reporting import wording
+from genbayes._reporting.figures import canvas, checks, draws, rate
+from genbayes._reporting.ordering import most_sensitive, worst_first
+from genbayes._sampling.nuts.health import MIN_BFMI, bfmi
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+    from matplotlib.figure import Figure
+
+    from genbayes._fit import Fit
+
+_WORST_ESTIMATES = 20
+_SCALAR_ESTIMATES = 10
+_LISTED_ESTIMATES = 2000
+_SHOWN_ROWS = 10
+_FIGURES = [
+    draws.estimates,
+    rate.selection,
+    draws.ranks,
+    draws.energy,
+    checks.width,
+    checks.sensitivity,
+    checks.influence,
+    checks.predictive,
+]
+# The browser draws the text, in any script. The salt makes the same fit give the same file.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "genbayes"}
+
+
+def _number(value: float, pattern: str = "{:.4g}") -> str:
+    return "–" if np.isnan(value) else pattern.format(value).replace("-", "−", int(value < 0))
+
+
+def _precision(sd: float) -> str:
+    """A format for an estimate that keeps the digits down to the third of its sd."""
+    if not 1e-5 < sd < 1e7:
+        return "{:.6g}"
+    return f"{{:.{max(2 - int(np.floor(np.log10(sd))), 0)}f}}"
+
+
+@cache
+def _templates() -> Environment:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("genbayes._reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": _number, "precision": _precision, "counted": wording.counted}
+    environment.globals |= {
+        "MAX_R_HAT": convergence.MAX_R_HAT,
+        "MIN_ESS": convergence.MIN_ESS,
+        "MIN_BFMI": MIN_BFMI,
+        "SENSITIVE": SENSITIVE,
+    }
+    return environment
+
+
+def _image(draw: Callable[[Fit], Figure], fit: Fit) -> str | None:
+    """The figure as a data URL, or None if it does not apply. In an `img`, SVG can run nothing."""
+    import matplotlib.pyplot as plt
+
+    with plt.ioff(), plt.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        try:
+            figure = draw(fit)
+        except canvas.NotApplicable:
+            return None
+        plt.close(figure)
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def _selected(summary: pd.DataFrame, sites: list[str]) -> pd.DataFrame:
+    """Of a long table, the worst rows and the scalar sites, which most readers came for."""
+    if len(summary) <= _WORST_ESTIMATES + _SCALAR_ESTIMATES:
+        return summary
+    ranked = worst_first(summary)
+    rest = ranked[_WORST_ESTIMATES:]
+    return pd.concat([ranked[:_WORST_ESTIMATES], rest[rest.index.isin(sites)][:_SCALAR_ESTIMATES]])
+
+
+def _overview(fit: Fit) -> dict[str, Any]:
+    summary = fit.summary()
+    return {
+        "description": wording.description(fit._record),
+        "notices": fit.notices,
+        "verdict": wording.verdict(fit.notices, fit._width),
+        "summary": summary,
+        "shown": _selected(summary, list(fit._record.samples)),
+    }
+
+
+def _health(fit: Fit) -> dict[str, Any]:
+    statistics, table = fit._record.statistics, fit._table
+    by_chain = {
+        "divergences": statistics["diverging"].sum(1),
+        "bfmi": bfmi(statistics["energy"]),
+        "acceptance": statistics["accept_prob"].mean(1),
+        "steps": statistics["num_steps"].mean(1),
+    }
+    return {
+        "chains": pd.DataFrame(by_chain),
+        "parameters": len(table),
+        "r_hat": table["r_hat"].max(),
+        "ess": table[["ess_bulk", "ess_tail"]].min().min(),
+    }
+
+
+def _predictive_table(replicates: xr.Dataset) -> list[dict[str, Any]]:
+    rows = []
+    for site, by_site in zip(replicates["site"].values, replicates["value"].values, strict=True):
+        for statistic, values in zip(replicates["statistic"].values, by_site.T, strict=True):
+            low, high = np.quantile(values[1:], [0.025, 0.975], method="inverted_cdf")
+            rows.append(
+                {"site": site, "name": statistic, "observed": values[0], "low": low, "high": high}
+            )
+    return rows
+
+
+def page(fit: Fit) -> str:
+    images = {draw.__name__: _image(draw, fit) for draw in _FIGURES}
+    scaled, replicates = fit._check("power_scaling"), fit._check("replicates")
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            **_overview(fit),
+            record=fit._record,
+            selector=fit._record.rate.partition("(")[0],
+            images=images,
+            most_listed=_LISTED_ESTIMATES,
+            health=_health(fit),
+            width=fit._width,
+            sensitive=most_sensitive(scaled) if images["sensitivity"] else None,
+            influence=fit._check("influence"),
+            replicates=replicates,
+            predicted=_predictive_table(replicates) if images["predictive"] else None,
+            most_rows=_SHOWN_ROWS,
+            versions=fit._versions,
+        )
+    )
+
+
+def notebook_display(fit: Fit) -> str:
+    return _templates().get_template("notebook.html").render(_overview(fit))

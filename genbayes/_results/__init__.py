@@ -1,1 +1,0 @@
-"""What a fit hands back, and how it is judged, shown and stored."""

@@ -1,0 +1,1 @@
+"""The engine that runs NumPyro's No-U-Turn Sampler."""

@@ -1,0 +1,204 @@
+"""Local minima of an objective that may be kinked, and the normal approximations round them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from genbayes._model.target import Objective
+from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
+from genbayes._sampling.search.whitening import coordinate_widths, inverse_of, laplace_root, stretch
+
+# Deeper than any true minimum, even of a score whose data are in units of 1e-30.
+_BOTTOMLESS = -1e100
+# While an energy is huge, its shape is measured over this share of it, well clear of rounding.
+_COARSE_SHARE = 1e-6
+# A descent that gains fewer nats than this has ended.
+_SMALL_GAIN = 0.1
+# Rounds of measuring and descending. Each coarse one gains several digits of the energy.
+_FINE_ROUNDS = 5
+_COARSE_ROUNDS = 15
+# A descent that NaN has stopped ends within these shares of its coordinates from the NaN.
+_WALL_DISTANCES = np.geomspace(1e-12, 1e-2, 11)
+
+
+class Mode(NamedTuple):
+    """Where a descent ended. `cov_root` is None unless that is a true, curved minimum."""
+
+    z: np.ndarray
+    value: float
+    cov_root: np.ndarray | None
+
+    @property
+    def log_mass(self) -> float:
+        """By the normal approximation, up to a constant."""
+        return (
+            -np.inf if self.cov_root is None else np.linalg.slogdet(self.cov_root)[1] - self.value
+        )
+
+    @property
+    def ran_away(self) -> bool:
+        # A funnel falls linearly in log scale, and so underflows long before this depth.
+        return self.cov_root is None and self.value < -1e9
+
+    @property
+    def is_lost_in_rounding(self) -> bool:
+        """Whether the posterior is too narrow, or its energy too large, for floats to follow."""
+        if self.cov_root is None:
+            return False
+        return (
+            max(rounding(self.z, self.cov_root).max(), np.spacing(abs(self.value))) > MAX_ROUNDING
+        )
+
+    def distance(self, z: np.ndarray) -> float:
+        """How many standard deviations away a point is."""
+        if self.cov_root is None:
+            return np.inf
+        return float(np.linalg.norm(inverse_of(self.cov_root) @ (z - self.z)))
+
+
+@np.errstate(all="ignore")
+def minimise(
+    objective: Objective,
+    z: np.ndarray,
+    cov_root: np.ndarray,
+    *,
+    tolerance: float,
+    max_steps: int,
+    noise: float = 0.0,
+) -> tuple[np.ndarray, float]:
+    """BFGS from `z`, with `cov_root` as its first guess at the width.
+
+    SciPy's versions need a point of small slope on each line, and stall at the first kink.
+    This one asks only that the slope rise (the weak Wolfe condition), and converges on kinks.
+    It moves only along the columns of `cov_root`, and keeps its curvature in their coordinates,
+    because L Lᵀ would lose twice the digits that collinear covariates share. A step may raise
+    the value by its rounding `noise`, which would otherwise hold the descent on the first kink.
+    """
+    value, gradient = objective(z)
+    inverse = np.eye(cov_root.shape[1])
+    for iteration in range(max_steps):
+        whitened = -inverse @ (gradient @ cov_root)
+        direction = cov_root @ whitened
+        slope = gradient @ direction
+        if not slope < -tolerance or value < _BOTTOMLESS:
+            break
+        # Until there is a curvature to go by, step no further than the width.
+        length = min(1, 1 / np.sqrt(-slope)) if iteration < len(z) else 1
+        low, high = 0.0, np.inf
+        for _ in range(60):
+            new_value, new_gradient = objective(z + length * direction)
+            new_slope = new_gradient @ direction
+            if not (new_value <= value + noise + 1e-4 * length * slope and np.isfinite(new_slope)):
+                high = length
+            elif new_slope < 0.9 * slope and new_value > _BOTTOMLESS:
+                low = length
+            else:
+                break
+            length = (low + high) / 2 if low and high < np.inf else length * (4 if low else 0.25)
+        else:
+            if low:
+                z = z + low * direction
+                value = objective(z)[0]
+            break
+        step, change = length * whitened, (new_gradient - gradient) @ cov_root
+        stalled = abs(value - new_value) <= 1e-15 * abs(value)
+        z, value, gradient = z + length * direction, new_value, new_gradient
+        if stalled:
+            break
+        moved, curvature = inverse @ change, step @ change
+        update = np.outer(step, (1 + change @ moved / curvature) / 2 * step - moved) / curvature
+        inverse = inverse + update + update.T
+    return z, value
+
+
+def descend(
+    objective: Objective, z: np.ndarray, cov_root: np.ndarray | None
+) -> tuple[np.ndarray, float]:
+    """Minimise an energy well enough to start a chain, which is sooner if its scale is known."""
+    guess, tolerance = (np.eye(len(z)), 1e-4) if cov_root is None else (cov_root, 1e-2)
+    return minimise(objective, z, guess, tolerance=tolerance, max_steps=100 + 3 * len(z))
+
+
+@np.errstate(all="ignore")
+def is_bottomless(objective: Objective, z: np.ndarray) -> bool:
+    """Whether the objective plunges without end below `z`. This needs no matrix."""
+    bottom = optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options={"maxfun": 300})
+    return bottom.fun < -1e9 * max(1, abs(objective(z)[0]) / 1e6)
+
+
+@np.errstate(all="ignore")
+def undefined_below(objective: Objective, z: np.ndarray) -> np.ndarray | None:
+    """A point just downhill of `z` where the objective is NaN or infinite, if there is one."""
+    value, gradient = objective(z)
+    if not value > _BOTTOMLESS:
+        return None
+    sizes = np.maximum(abs(z), 1)
+    downhill = -gradient * sizes**2 / np.linalg.norm(gradient * sizes)
+    for point in z + np.outer(_WALL_DISTANCES, downhill) if np.isfinite(downhill).all() else ():
+        lower, slope = objective(point)
+        if not (np.isfinite(lower) and np.isfinite(slope).all()):
+            return point
+        if slope @ downhill >= 0:
+            break
+    return None
+
+
+def _in_units(objective: Objective, unit: float) -> Objective:
+    def divided(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective(z)
+        return value / unit, gradient / unit
+
+    return divided
+
+
+def _approach(objective: Objective, z: np.ndarray) -> Mode:
+    """Descend until the energy is of a size at which one nat can be seen, or falls no further."""
+    z, value = descend(objective, z, None)
+    for _ in range(_COARSE_ROUNDS):
+        if not (1 < (unit := _COARSE_SHARE * abs(value)) < np.inf and value > _BOTTOMLESS):
+            break
+        coarse = _in_units(objective, unit)
+        cov_root, is_curved = laplace_root(coarse, z, np.diag(coordinate_widths(coarse, z)))
+        z, before = descend(coarse, z, cov_root)[0], value
+        value = objective(z)[0]
+        if not before - value > _SMALL_GAIN * unit:
+            return Mode(z, value, cov_root / np.sqrt(unit) if is_curved else None)
+    return Mode(z, value, None)
+
+
+@np.errstate(all="ignore")
+def find_mode(objective: Objective, z: np.ndarray) -> Mode:
+    """The local minimum below `z`, and the width there, in whatever units and offsets."""
+    z, value, cov_root = rough = _approach(objective, z)
+    if rough.is_lost_in_rounding or not value > _BOTTOMLESS:
+        return rough
+    if cov_root is None:
+        cov_root = np.diag(coordinate_widths(objective, z))
+    for _ in range(_FINE_ROUNDS):
+        cov_root, is_curved = laplace_root(objective, z, cov_root)
+        if rounding(z, cov_root).max() > MAX_ROUNDING:
+            break
+        # A badly scaled descent stops early, so go on now that the scale is known.
+        before = value
+        z, value = descend(objective, z, cov_root)
+        if not before - value > _SMALL_GAIN:
+            if not is_curved:
+                break
+            if (proved := proved_minimum(objective, z, cov_root)) is not None:
+                return Mode(proved, objective(proved)[0], cov_root)
+    return Mode(z, value, None)
+
+
+@np.errstate(all="ignore")
+def is_typical(objective: Objective, mode: Mode, rng: np.random.Generator) -> bool:
+    """Whether the mass lies round the mode. In a funnel, the mode is far down the neck."""
+    if mode.cov_root is None:
+        return False
+    u = rng.normal(size=(12, len(mode.z)))
+    u = np.concatenate([u, -u])
+    values, gradients = zip(*map(objective, mode.z + stretch(mode.cov_root, u)), strict=True)
+    misfit = np.mean(abs(np.array(values) - mode.value - np.sum(u**2, axis=1) / 2))
+    # The mean gradient over the cloud says how many standard deviations away the mass is.
+    pull = np.linalg.norm(np.mean(gradients, axis=0) @ mode.cov_root)
+    return bool(misfit < 2 + len(mode.z) / 2 and pull < 1.5)

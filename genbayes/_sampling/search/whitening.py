@@ -1,0 +1,148 @@
+"""Scales that make a posterior look like a standard normal to NUTS.
+
+A scale is a matrix L, or the vector of a diagonal one, with covariance L Lᵀ.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from genbayes._model.target import Objective
+
+# A direction with less whitened curvature than this is flat so far, and is widened tenfold.
+_FLAT = 0.01
+# Collinear covariates need one widening for each digit that they share, of the 16 in a float.
+_MAX_WIDENINGS = 16
+_MAX_CORRECTIONS = 8
+# The search for one coordinate's width: its first guess, its longest jump, and when it stops.
+_USUAL_WIDTH = 0.1
+_MAX_JUMP = 1e6
+_CLOSE_ENOUGH = 4
+_WIDEST = 1e50
+_WIDTH_TRIES = 16
+# A sum over many rows can be wrong by this share of itself.
+_VALUE_ROUNDING = 1e-12
+
+
+def stretch(cov_root: Any, u: Any) -> Any:
+    """L u, for each vector on the last axis."""
+    return u * cov_root if cov_root.ndim == 1 else u @ cov_root.T
+
+
+def symmetric(matrix: np.ndarray) -> np.ndarray:
+    return (matrix + matrix.T) / 2
+
+
+def on_spectrum(function: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.ndarray:
+    """A function of a symmetric matrix."""
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * function(values)) @ vectors.T
+
+
+def inverse_of(cov_root: np.ndarray) -> np.ndarray:
+    """L⁻¹. The units of the rows are taken out first, because they would mislead the pivoting."""
+    units = np.linalg.norm(cov_root, axis=1)
+    return np.linalg.inv(cov_root / units[:, None]) / units
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _secants(objective: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
+    """Row k is the whitened change in the gradient along column k of the scale."""
+    change = [objective(z + step)[1] - objective(z - step)[1] for step in cov_root.T]
+    return np.array(change) @ cov_root / 2
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def secant_curvature(objective: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
+    """Lᵀ H L, from the gradients one column of L to either side. It sees across kinks."""
+    return symmetric(_secants(objective, z, cov_root))
+
+
+@np.errstate(all="ignore")
+def _width_along(objective: Objective, z: np.ndarray, value: float, axis: np.ndarray) -> float:
+    step, short, long = max(_USUAL_WIDTH, np.spacing(abs(z @ axis))), 0.0, np.inf
+    for _ in range(_WIDTH_TRIES):
+        (after, ahead), (before, behind) = objective(z + step * axis), objective(z - step * axis)
+        # The slopes miss a narrow basin that the step has left, and the values miss nothing but
+        # are rounded more coarsely.
+        rise = after + before - 2 * value - _VALUE_ROUNDING * abs(value)
+        bend = np.max([abs(step * (ahead - behind) @ axis) / 2, rise])
+        if 1 / _CLOSE_ENOUGH < bend < _CLOSE_ENOUGH:
+            return step
+        short, long = (step, long) if bend < 1 else (short, step)
+        if long < 2 * short or step > _WIDEST:
+            break
+        if short and long < np.inf:
+            step = np.sqrt(short * long)
+        else:
+            step *= np.clip(np.nan_to_num(bend**-0.5), 1 / _MAX_JUMP, _MAX_JUMP)
+    return short if short and long < np.inf else long
+
+
+def coordinate_widths(
+    objective: Objective, z: np.ndarray, flat: float = _USUAL_WIDTH
+) -> np.ndarray:
+    """The step in each coordinate alone over which the objective bends by about half a nat.
+
+    This finds the units of the coordinates. One in which the objective never bends gets `flat`.
+    """
+    value = objective(z)[0]
+    widths = np.array([_width_along(objective, z, value, axis) for axis in np.eye(len(z))])
+    return np.where(np.isfinite(widths), widths, flat)
+
+
+def laplace_root(
+    objective: Objective, z: np.ndarray, cov_root: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """The scale at which the curvature round `z` is the identity, and whether there is one.
+
+    Measuring at the posterior's own width serves kinked losses, and compiles no Hessian.
+    """
+    found, corrections = None, 0
+    for _ in range(_MAX_CORRECTIONS + _MAX_WIDENINGS):
+        secants = _secants(objective, z, cov_root)
+        if np.isfinite(secants).all():
+            # Unlike an eigenvector, a singular vector finds a flat direction exactly across kinks.
+            _, values, vectors = np.linalg.svd(secants)
+            # A flat stretch or an exponential wall misleads a secant, so the steps are bounded.
+            cov_root = cov_root @ (vectors.T / np.sqrt(np.clip(values, _FLAT, _FLAT**-2)))
+            if np.linalg.eigvalsh(symmetric(secants))[0] > _FLAT:
+                found = cov_root
+            if values[-1] > 0.6 and values[0] < 1.6:
+                break
+            corrections += values[-1] > _FLAT or values[0] > 1 / _FLAT
+        else:
+            cov_root, corrections = cov_root * _FLAT, corrections + 1
+        if corrections == _MAX_CORRECTIONS:
+            break
+    return (cov_root, False) if found is None else (found, True)
+
+
+def refined_root(cov_root: np.ndarray, u: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """A better scale, from draws and their gradients shaped (chain, draw, coordinate).
+
+    The new covariance is the geometric mean of the draws' covariance and the inverse of the
+    gradients'. For a normal posterior that is exact after as few draws as there are coordinates.
+    """
+    # Each chain is centred on itself, so that chains in different modes do not inflate the scale.
+    u, gradient = ((x - x.mean(1, keepdims=True)).reshape(-1, x.shape[-1]) for x in (u, gradient))
+    with np.errstate(all="ignore"):
+        spread = np.sqrt(u.std(0) / gradient.std(0))
+    spread = np.where(np.isfinite(spread) & (spread > 0), np.clip(spread, 1e-4, 1e4), 1)
+    if cov_root.ndim == 1:
+        return cov_root * spread
+
+    count, size = u.shape
+    u, gradient = u / spread, gradient * spread
+    ridge = 0.01 * size / count * (np.mean(u**2) + np.mean(gradient**2) + 1e-12) * np.eye(size)
+    of_draws, of_gradients = (x.T @ x / count + ridge for x in (u, gradient))
+    root = on_spectrum(np.sqrt, of_gradients)
+    inverse_root = np.linalg.inv(root)
+    covariance = inverse_root @ on_spectrum(np.sqrt, root @ of_draws @ root) @ inverse_root
+
+    def denoised_root(values: np.ndarray) -> np.ndarray:
+        logs = np.log(values)
+        return np.exp(np.sign(logs) * np.maximum(abs(logs) - np.sqrt(size / count), 0) / 2)
+
+    return (cov_root * spread) @ on_spectrum(denoised_root, covariance)

@@ -1,8 +1,0 @@
-"""Acting on a distribution: Bayes acts, worst cases, and the quotes that build on them."""
-
-from genbayes._scoring.decisions.acts import bayes_act
-from genbayes._scoring.decisions.extended import ExtendedLikelihood
-from genbayes._scoring.decisions.robustness import WorstCase, worst_case
-from genbayes._scoring.decisions.sequential import sequential_quote
-
-__all__ = ["ExtendedLikelihood", "WorstCase", "bayes_act", "sequential_quote", "worst_case"]
