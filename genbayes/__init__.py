@@ -6,7 +6,9 @@ from numpyro import sample as _  # noqa: F401
 
 from genbayes import families, losses, plots, rules
 from genbayes._decisions import ExtendedLikelihood, bayes_act, sequential_quote, worst_case
-from genbayes._dependence import Clusters, Pairs, Serial
+from genbayes._dependence.clusters import Clusters
+from genbayes._dependence.pairs import Pairs
+from genbayes._dependence.serial import Serial
 from genbayes._fit import Fit
 from genbayes._model.factors import loss_factor, score_factor
 from genbayes._model.tempering import tempered

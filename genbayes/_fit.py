@@ -1,57 +1,39 @@
 """`Fit`: a generalised posterior, with the evidence on whether to trust it."""
 
 import os
-import platform
-import textwrap
-from dataclasses import replace
-from functools import cached_property
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from genbayes._checks import convergence
-from genbayes._checks.influence import influential_rows
-from genbayes._checks.plateau import plateau_share
-from genbayes._checks.power_scaling import power_scaling
-from genbayes._checks.record import Posterior, Record, Saved
-from genbayes._checks.replication import replicated_data
-from genbayes._checks.summary import summarise
-from genbayes._checks.width import width_check
+from genbayes._checks.findings import Findings
+from genbayes._checks.record import Posterior, Saved
 from genbayes._model.predicting.prediction import predict
 from genbayes._model.sites import Call
 from genbayes._reporting import report, wording
 from genbayes._reporting.atomic import replacing
-from genbayes._reporting.conversion import Export, as_installed_arviz, observed_data
+from genbayes._reporting.conversion import Export, as_installed_arviz
 from genbayes._reporting.storage import netcdf
-from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
-from genbayes._sampling.nuts.health import energy_notices
-
-_PRINTED_ROWS = 40
-_MAX_DERIVED_ENTRIES = 100
-_FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}"}
-_PACKAGES = ("genbayes", "jax", "numpyro", "numpy", "arviz-stats")
+from genbayes._sampling.seeds import seed_of
 
 
 class Fit:
     """The result of `gb.fit`. Printing it shows the estimates and ends in a verdict."""
 
-    def __init__(self, record: Record, source: Posterior | Saved) -> None:
-        self._record, self._source = record, source
-        self._checks = dict(source.checks) if isinstance(source, Saved) else {}
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self._record = findings, findings.record
 
     @property
-    def _handle(self) -> Posterior:
-        if isinstance(self._source, Saved):
+    def _posterior(self) -> Posterior:
+        if isinstance(source := self._findings.source, Saved):
             raise ValueError(
                 "This needs the model, and a fit from gb.load has only its results. To predict, "
                 "pass fit.get_samples() to numpyro.infer.Predictive. For gb.loo, gb.compare or "
                 f"pointwise values, fit the model again with rng_key={self._record.seed}."
             )
-        return self._source
+        return source
 
     @property
     def eta(self) -> float:
@@ -70,72 +52,17 @@ class Fit:
             for name, x in self._record.samples.items()
         }
 
-    @cached_property
-    def _table(self) -> pd.DataFrame:
-        record = self._record
-        return summarise({name: record.samples[name] for name in record.parameters})
-
     def summary(self) -> pd.DataFrame:
         """Estimates, 95% intervals and ArviZ's diagnostics, with a row for each entry of a site.
 
         Deterministic sites follow the parameters, unless they have more than 100 entries.
         """
-        derived = {
-            name: x
-            for name, x in self._record.samples.items()
-            if name not in self._record.parameters and 0 < x[0, 0].size <= _MAX_DERIVED_ENTRIES
-        }
-        return pd.concat([self._table, *([summarise(derived)] if derived else [])])
-
-    def _check(self, name: str) -> xr.Dataset:
-        """One of the diagnostics that need the model, computed on first use."""
-        if name not in self._checks:
-            record, posterior = self._record, self._handle
-            compute = {
-                "width": lambda: width_check(posterior),
-                "influence": lambda: influential_rows(record, posterior, self._observed),
-                "power_scaling": lambda: power_scaling(record, posterior),
-                "replicates": lambda: replicated_data(record, posterior),
-            }
-            with numerics():
-                self._checks[name] = compute[name]()
-        return self._checks[name]
-
-    @property
-    def _width(self) -> xr.Dataset:
-        return self._check("width")
-
-    @cached_property
-    def _observed(self) -> dict[str, np.ndarray]:
-        if isinstance(self._source, Saved):
-            return self._source.observed
-        with numerics():
-            return observed_data(self._source)
-
-    @property
-    def _versions(self) -> dict[str, str]:
-        if isinstance(self._source, Saved):
-            return self._source.versions
-        return {name: version(name) for name in _PACKAGES} | {"Python": platform.python_version()}
-
-    @cached_property
-    def _plateau_share(self) -> float:
-        with numerics():
-            return plateau_share(self._handle)
+        return self._findings.summary()
 
     @property
     def notices(self) -> list[str]:
         """What is wrong, and what to do about it. It is empty for a sound fit."""
-        record = self._record
-        if isinstance(self._source, Saved):
-            return list(record.notices)
-        return [
-            *record.notices,
-            *convergence.sampler_notices(self._table, record.statistics),
-            *energy_notices(record.statistics["energy"]),
-            *convergence.plateau_notices(self._plateau_share),
-            *convergence.width_notices(self._width, record.rate),
-        ]
+        return self._findings.notices
 
     def predict(
         self, *model_args: Any, model_kwargs: dict[str, Any] | None = None, rng_key: Any = 0
@@ -150,7 +77,7 @@ class Fit:
         their numbers. It is an error if that cannot be done, as for a group that the fit has not
         seen, or a covariate that the model standardises.
         """
-        target, draws = self._handle.problem.target, self.get_samples()
+        target, draws = self._posterior.problem.target, self.get_samples()
         with numerics():
             call = Call.of(target.call.model, model_args, model_kwargs, target.call.data_sites)
             return predict(target, call, draws, np.random.default_rng(seed_of(rng_key)))
@@ -165,9 +92,9 @@ class Fit:
             where `az.loo` would be right: for an unscaled likelihood of independent rows, without
             `counts`, at eta = 1. Otherwise they go to the group `loss`; use `gb.loo`.
         """
-        export = Export(self._record, self._observed)
+        export = Export(self._record, self._findings.source.observed)
         with numerics():
-            rows = export.pointwise(self._handle) if pointwise else {}
+            rows = export.pointwise(self._posterior) if pointwise else {}
         return as_installed_arviz(export.groups() | rows)
 
     def report(self, path: str | os.PathLike[str]) -> None:
@@ -178,7 +105,9 @@ class Fit:
         check, leaving out what does not apply. `gb.plots` draws each figure on its own.
         """
         with replacing(path) as draft:
-            draft.write_text(report.page(self), encoding="utf-8", errors="backslashreplace")
+            draft.write_text(
+                report.page(self._findings), encoding="utf-8", errors="backslashreplace"
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `gb.load`, ArviZ and xarray can open.
@@ -188,17 +117,16 @@ class Fit:
         disk, this raises `OSError` and leaves any file already at `path` as it was.
         """
         with replacing(path) as draft:
-            checks = {name: self._check(name) for name in netcdf.CHECKS}
-            saved = Saved(self._observed, checks, self._versions)
-            netcdf.write(draft, replace(self._record, notices=self.notices), saved)
+            netcdf.write(draft, self._findings)
 
     def _repr_html_(self) -> str:
-        return report.notebook_display(self)
+        return report.notebook_display(self._findings)
 
     def __repr__(self) -> str:
-        shown, found = self.summary().drop(columns=["50%", "mcse_mean"]), self.notices
-        formats = {column: _FORMATS.get(column, "{:.4g}").format for column in shown}
-        table = shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)
-        items = [textwrap.fill(f"- {text}", 88, subsequent_indent="  ") for text in found]
-        description = wording.description(self._record)
-        return "\n".join([*description, "", table, "", wording.verdict(found, self._width), *items])
+        return wording.printout(self._findings)
+
+
+def require_fit(fit: Any) -> Fit:
+    if not isinstance(fit, Fit):
+        raise TypeError(f"Expected the result of gb.fit or gb.load, not a {type(fit).__name__}.")
+    return fit

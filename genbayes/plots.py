@@ -6,16 +6,14 @@ that says why.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from genbayes._decisions.robustness import WorstCase
-from genbayes._reporting.figures import canvas
-from genbayes._reporting.figures.checks import influence, predictive, sensitivity, width
-from genbayes._reporting.figures.draws import energy, estimates, ranks
-from genbayes._reporting.figures.rate import selection
+from genbayes._fit import Fit, require_fit
+from genbayes._reporting.figures import canvas, checks, draws, rate
 from genbayes._verbs.prequential import Prequential
 
 if TYPE_CHECKING:
@@ -33,6 +31,74 @@ __all__ = [
     "width",
     "worst_case",
 ]
+
+
+def estimates(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
+    """The posterior density of each parameter, with its mean and central 95% interval.
+
+    Parameters
+    ----------
+    fit
+        The result of `gb.fit` or `gb.load`.
+    parameters
+        Sites, such as "b", or entries, such as "b[0]". The default is all of them, or the six
+        whose chains mix worst.
+    """
+    return draws.estimates(require_fit(fit)._findings, parameters)
+
+
+def ranks(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
+    """Each chain's distribution of ranks, less the uniform one that well-mixed chains would have.
+
+    Chains are thinned to at most 200 draws. `parameters` is as in `estimates`, and the default
+    is the four whose chains mix worst.
+    """
+    return draws.ranks(require_fit(fit)._findings, parameters)
+
+
+def energy(fit: Fit) -> Figure:
+    """Each chain's BFMI, and the spread of NUTS's energy beside that of its changes."""
+    return draws.energy(require_fit(fit)._findings)
+
+
+def selection(fit: Fit) -> Figure:
+    """Why the selector chose this eta.
+
+    For `SafeBayes` it shows the total loss at each rate, and for `Coverage` the bootstrap
+    coverage, both with two Monte Carlo errors. For `Sandwich` it shows how much each parameter was
+    widened, and for `InformationMatching` the rate that each would want for itself.
+    """
+    return rate.selection(require_fit(fit)._findings)
+
+
+def width(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
+    """The sd that each parameter's posterior should have, over the sd that it has.
+
+    Above 1, intervals are too short to cover. The bars are rough 95% intervals for the noise in
+    measuring the sampling spread from one data set. `parameters` is as in `estimates`, and the
+    default is the 20 furthest from 1.
+    """
+    return checks.width(require_fit(fit)._findings, parameters)
+
+
+def sensitivity(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
+    """Each parameter's mean ± 2 sd as eta is multiplied, and as the prior is raised to a power.
+
+    The draws are reweighted, and a curve stops where Pareto smoothing shows that they no longer
+    can be. `parameters` is as in `estimates`, and the default is the four that the prior moves
+    most.
+    """
+    return checks.sensitivity(require_fit(fit)._findings, parameters)
+
+
+def influence(fit: Fit) -> Figure:
+    """How far dropping each row would move a posterior mean, for the 1,000 that move one most."""
+    return checks.influence(require_fit(fit)._findings)
+
+
+def predictive(fit: Fit) -> Figure:
+    """The distribution function of the observed data, in black, among those of simulated data."""
+    return checks.predictive(require_fit(fit)._findings)
 
 
 def worst_case(result: WorstCase) -> Figure:

@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import genbayes
@@ -20,6 +21,12 @@ def test_importing_starts_no_backend_and_loads_no_plotting():
         "assert jax.local_device_count() == 3;"
         "assert not {'arviz', 'matplotlib'} & set(sys.modules)"
     )
+
+
+def test_no_folder_has_more_than_fifteen_modules():
+    modules = Path(genbayes.__file__).parent.rglob("*.py")
+    sizes = Counter(path.parent for path in modules if path.name != "__init__.py")
+    assert max(sizes.values()) <= 15, sizes.most_common(1)
 
 
 def test_no_private_name_of_another_library_is_imported():

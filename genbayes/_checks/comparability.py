@@ -45,10 +45,10 @@ def _scorings(posterior: Posterior) -> list[_Scoring]:
     return sorted(sites, key=lambda site: (site.label, site.observations, site.weights.sum()))
 
 
-def _rows(posterior: Posterior) -> tuple[type, bytes]:
+def _rows(posterior: Posterior) -> tuple[str, bytes]:
     design = posterior.problem.design
     sums, _ = design.contributions(np.cos(np.arange(len(design.counts)))[:, None])
-    return type(design), _digest(design.counts, sums)
+    return str(design), _digest(design.counts, sums)
 
 
 def _agree(first: np.ndarray | None, second: np.ndarray | None) -> bool:

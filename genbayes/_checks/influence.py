@@ -11,15 +11,13 @@ _MAX_ENTRIES = 25_000_000
 _ROWS_KEPT = 1000
 
 
-def influential_rows(
-    record: Record, posterior: Posterior, observed: dict[str, np.ndarray]
-) -> xr.Dataset:
+def influential_rows(record: Record, posterior: Posterior) -> xr.Dataset:
     """For the most influential rows, the largest change in a posterior mean if one were dropped.
 
     The change is to first order, Cov(θ, η ℓᵢ), and in posterior sds. The largest comes first.
     """
     target, kept = posterior.problem.target, posterior.thinning(_DRAWS)
-    labels, values = record.entries()
+    (labels, values), observed = record.entries(), posterior.observed
     values = values.reshape(-1, len(labels))[kept]
     count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, len(labels)))
     checked = np.linspace(0, len(labels) - 1, count).astype(int)

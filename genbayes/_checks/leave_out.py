@@ -12,12 +12,12 @@ from scipy import sparse
 from scipy.special import logsumexp
 
 from genbayes._checks.record import Posterior
-from genbayes._dependence import Folds
+from genbayes._dependence.design import Folds
 from genbayes._estimation.informing import check_refits, has_private_latents
 from genbayes._model.target import Weighting
 from genbayes._model.weights import mean_weights
-from genbayes._sampling.keys import new_seed
-from genbayes._sampling.reweighting import pareto_smooth
+from genbayes._sampling.seeds import new_seed
+from genbayes._scoring.importance import pareto_smooth
 
 _BLOCK_ENTRIES = 20_000_000
 _ALWAYS_SMOOTHED = 2_000
@@ -39,7 +39,7 @@ def _batches(
 
     Both have the shape (draw, fold).
     """
-    target, z = posterior.problem.target, posterior.draws.flat[posterior.thinning()]
+    target, z = posterior.problem.target, posterior.thinned
     dropped = target.sums(folds.dropped, posterior.influence_points(z))
     pairs: Iterator[tuple[np.ndarray, np.ndarray]]
     if posterior.weighting.adjustment is None and not (folds.dropped != folds.scored).nnz:
@@ -83,7 +83,7 @@ def _unsmoothed(
     sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
     for batch in chain([opening], batches):
         sums = _accumulate(is_likelihood, posterior.eta, jax.block_until_ready(sums), first, batch)
-    weight, value, mean, square = np.array(sums) / len(posterior.draws.flat[posterior.thinning()])
+    weight, value, mean, square = np.array(sums) / len(posterior.thinned)
     excess = -np.log(value / weight) if is_likelihood else value / weight
     return opening[1][0] + excess, np.sqrt(np.maximum(square - mean**2, 0))
 
@@ -99,10 +99,8 @@ def _refit(
         posterior.weighting.adjustment,
     )
     weights = posterior.eta * np.maximum(problem.design.counts - dropped.toarray()[0], 0)
-    near = posterior.draws.ensemble._replace(mode=None)
-    sample = partial(
-        problem.sampler.sample, rng=np.random.default_rng(seed), num_samples=_REFIT_DRAWS, near=near
-    )
+    rng, near = np.random.default_rng(seed), posterior.draws.warm_start
+    sample = partial(problem.engine.refit, rng=rng, num_samples=_REFIT_DRAWS, near=near)
     if adjustment is not None:
         # The warp's centre was fitted to the fold too, and moves as the plain posterior does.
         adjustment = adjustment._replace(
@@ -115,7 +113,7 @@ def _refit(
 
 def held_out_losses(posterior: Posterior, folds: Folds, rng: np.random.Generator) -> HeldOut:
     """Pareto-smoothed importance sampling, with a refit for each fold where it fails."""
-    problem, z = posterior.problem, posterior.draws.flat[posterior.thinning()]
+    problem, z = posterior.problem, posterior.thinned
     is_private = has_private_latents(problem, folds.dropped, z[0]) & (folds.repeats == 1)
     check_refits(problem, is_private.sum(), "loo")
     # A weight multiplies the log predictive density, so it is taken out until that is formed.
@@ -139,7 +137,7 @@ def held_out_losses(posterior: Posterior, folds: Folds, rng: np.random.Generator
     check_refits(problem, refitted.sum(), "loo")
     reference = None
     if refitted.any() and posterior.weighting.adjustment is not None:
-        plain = problem.sampler.sample(
+        plain = problem.engine.sample(
             problem.at(posterior.eta), rng, num_samples=1000, num_chains=4
         )
         reference = plain.flat.mean(0)
@@ -148,5 +146,5 @@ def held_out_losses(posterior: Posterior, folds: Folds, rng: np.random.Generator
         for i in np.flatnonzero(refitted)
     ]
     refit = partial(_refit, posterior, reference)
-    losses[refitted] = problem.sampler.workers.map(refit, tasks, label="Refits" if tasks else None)
+    losses[refitted] = problem.engine.workers.map(refit, tasks, label="Refits" if tasks else None)
     return HeldOut(units * losses, pareto_k, refitted)

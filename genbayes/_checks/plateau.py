@@ -1,11 +1,12 @@
 """How much of the posterior lies far from the data, where a bounded loss has gone flat."""
 
 import numpy as np
+import xarray as xr
 from scipy.special import chdtri, logsumexp
 
-from genbayes._checks.record import Posterior
-from genbayes._sampling.nuts.engine import MAX_MODE_SIZE
-from genbayes._sampling.reweighting import effective_size, relative_weights
+from genbayes._checks.record import Posterior, Record
+from genbayes._sampling.search.starts import MAX_MODE_SIZE
+from genbayes._scoring.importance import effective_size, relative_weights
 
 _PRIOR_DRAWS = 1000
 
@@ -27,19 +28,20 @@ def _log_normaliser(z: np.ndarray, energy: np.ndarray) -> float:
 
 
 @np.errstate(all="ignore")
-def plateau_share(posterior: Posterior) -> float:
+def _share(posterior: Posterior) -> float:
     """The share of the mass on the plateau, or 0 if there is none to speak of.
 
     A chain that starts at the mode seldom finds the plateau, so draws from the prior measure it.
     """
     problem, (weights, adjustment) = posterior.problem, posterior.weighting
-    target, sampler = problem.target, problem.sampler
+    target = problem.target
     if not target.may_flatten or target.has_improper_prior or target.size > MAX_MODE_SIZE:
         return 0.0
-    mode = posterior.draws.ensemble.mode or sampler.find_modes(posterior.weighting)[0]
+    mode = posterior.draws.mode or problem.starts.find_modes(posterior.weighting)[0]
     if mode.cov_root is None:
         return 0.0
-    z, energy = sampler.sample_prior(_PRIOR_DRAWS, np.random.default_rng(0))
+    prior = problem.engine.sample(problem.at(0), np.random.default_rng(0), num_samples=_PRIOR_DRAWS)
+    z, energy = prior.flat, prior.energy
     far = z[_squared_distance(z, mode.z, mode.cov_root) > (4 + np.sqrt(target.size)) ** 2]
     if len(far) == 0:
         return 0.0
@@ -51,3 +53,17 @@ def plateau_share(posterior: Posterior) -> float:
         return 0.0
     log_far = logsumexp(-losses) - np.log(len(z)) + _log_normaliser(z, energy)
     return float(1 / (1 + np.exp(_log_volume(mode.cov_root) - mode.value - log_far)))
+
+
+def plateau_check(record: Record, posterior: Posterior) -> xr.Dataset:
+    return xr.Dataset({"share": _share(posterior)})
+
+
+def plateau_notices(plateau: xr.Dataset, record: Record) -> list[str]:
+    if not (share := float(plateau["share"])) > 0.2:
+        return []
+    return [
+        f"The prior swamps the loss: about {share:.0%} of the posterior's mass lies far from the "
+        "data, where the loss is flat, and the chains may never have gone there. Narrow the "
+        "priors to plausible values, or raise eta."
+    ]

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from genbayes._checks.record import Posterior, Record
-from genbayes._sampling.reweighting import effective_size, pareto_smooth
+from genbayes._scoring.importance import effective_size, pareto_smooth
 
 # The threshold of priorsense and ArviZ.
 SENSITIVE = 0.05
@@ -58,7 +58,7 @@ def power_scaling(record: Record, posterior: Posterior) -> xr.Dataset:
     labels, draws = record.entries()
     log_prior = posterior.problem.target.log_prior(posterior.draws.flat)
     # This is −η Σ ℓᵢ, after any adjustment by `Sandwich`, with no second pass over the rows.
-    log_data = -record.statistics["potential_energy"].ravel() - log_prior
+    log_data = record.statistics["lp"].ravel() - log_prior
     log_prior -= posterior.problem.target.log_jacobian(posterior.draws.flat)
     flat = draws.reshape(-1, len(labels))
     responses = [xr.Dataset(_response(flat, factor)) for factor in (log_prior, log_data)]

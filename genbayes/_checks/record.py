@@ -1,7 +1,10 @@
-"""What a fit is made of: arrays that need no model, and a handle for whatever does."""
+"""What a fit is made of: arrays that need no model, and the posterior for whatever does."""
 
 import math
+import platform
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -9,11 +12,14 @@ import xarray as xr
 
 from genbayes._estimation.problem import Problem
 from genbayes._model.target import Weighting, entry_names
-from genbayes._sampling.nuts.chains import Draws
+from genbayes._rates.selector import Selector
+from genbayes._sampling.engine import Draws, Engine
+from genbayes._sampling.numerics import numerics
 
 # On large data, the Monte Carlo error of so many draws is far below the sampling error of a check.
 _ENOUGH_DRAWS = 1000
 _AFFORDABLE_TERMS = 100_000_000
+_PACKAGES = ("genbayes", "jax", "numpyro", "numpy", "arviz-stats")
 
 
 def entries(samples: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
@@ -25,12 +31,14 @@ def entries(samples: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
 
 @dataclass(frozen=True)
 class Record:
-    """`samples` and `statistics` are shaped (chain, draw, ...). `rate` is how eta was chosen."""
+    """`samples` and `statistics` are shaped (chain, draw, ...). `rate` is the selector as text."""
 
     model: str
     kind: str
     rows: str
     rate: str
+    selector: type[Selector]
+    engine: type[Engine]
     eta: float
     seed: int
     parameters: list[str]
@@ -40,6 +48,11 @@ class Record:
     notices: list[str]
     dims: dict[str, list[str]]
     coords: dict[str, Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The numbers of chains, and of draws in each."""
+        return self.samples[self.parameters[0]].shape[:2]
 
     def entries(self) -> tuple[list[str], np.ndarray]:
         return entries({name: self.samples[name] for name in self.parameters})
@@ -62,7 +75,23 @@ class Posterior:
     eta: float
     weighting: Weighting
     draws: Draws
-    has_counts: bool
+
+    @cached_property
+    @numerics()
+    def observed(self) -> dict[str, np.ndarray]:
+        """What each data site observed, masked entries included. A bare factor observes nothing."""
+        target = self.problem.target
+        found = zip(target.sites, target.once("observed", self.draws.flat[0]), strict=True)
+        return {site.name: np.asarray(values) for site, (values, _, _) in found if values.size}
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: version(name) for name in _PACKAGES} | {"Python": platform.python_version()}
+
+    @property
+    def thinned(self) -> np.ndarray:
+        """As many of the draws as a pass over all the rows can afford."""
+        return self.draws.flat[self.thinning()]
 
     def thinning(self, most: float = np.inf) -> slice:
         """At most `most` of the draws, evenly spaced, and fewer if each costs very many rows."""

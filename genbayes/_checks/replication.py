@@ -77,7 +77,7 @@ def replicated_data(record: Record, posterior: Posterior) -> xr.Dataset:
     Where there is no such site the result is empty, and has the attribute `reason`.
     """
     target = posterior.problem.target
-    if posterior.has_counts:
+    if posterior.problem.design.rows.has_counts:
         return _left_out("With counts=, the model simulates one copy of each row, not the data.")
     observed, used = {}, {}
     found = zip(target.sites, target.once("observed", posterior.draws.flat[0]), strict=True)

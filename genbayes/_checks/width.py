@@ -2,10 +2,16 @@
 
 import numpy as np
 import xarray as xr
+from scipy.special import chdtr, ndtr, ndtri
 
-from genbayes._checks.record import Posterior
-from genbayes._dependence import Design
+from genbayes._checks.convergence import some_of
+from genbayes._checks.record import Posterior, Record
+from genbayes._dependence.design import Design
 
+NARROW_RATIO = 4 / 3
+WIDE_RATIO = 0.6
+_FALSE_ALARMS = 0.01
+_FEWEST_UNITS = 10
 _DRAWS = 2000
 _FEWEST_DRAWS = 100
 _MAX_ENTRIES = 25_000_000
@@ -45,7 +51,7 @@ def _is_sorted(posterior: Posterior) -> bool:
 
 
 @np.errstate(all="ignore")
-def width_check(posterior: Posterior) -> xr.Dataset:
+def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     """For each unconstrained parameter, the sd that its posterior should have over the sd it has.
 
     The right variance is the sampling variance of the posterior mean plus the prior's share of the
@@ -89,7 +95,7 @@ def width_check(posterior: Posterior) -> xr.Dataset:
         "ratio": np.sqrt(sampling / variance + prior_share),
         "effective_units": (signal * (repeats @ sums**2)) ** 2 / (repeats @ sums**4),
     }
-    if type(design) is Design and not posterior.has_counts and design.num_rows > 2:
+    if design.is_plain and design.num_rows > 2:
         correlation, score = _neighbour_correlation(c[design.counts > 0])
         if not (np.any(score > 2) and _is_sorted(posterior)):
             variables |= {"neighbour_correlation": correlation, "neighbour_score": score}
@@ -98,3 +104,45 @@ def width_check(posterior: Posterior) -> xr.Dataset:
         coords={"parameter": [target.names[j] for j in checked]},
         attrs={"units": design.num_units},
     )
+
+
+def width_notices(width: xr.Dataset, record: Record) -> list[str]:
+    """Notices for a width that is far off, by more than the noise in measuring it."""
+    if not width or width.attrs["units"] < _FEWEST_UNITS:
+        return []
+    table, level = width.to_dataframe(), _FALSE_ALARMS / width.sizes["parameter"]
+    freedom = table["effective_units"]
+    statistic = freedom * (table["sampling_sd"] / table["posterior_sd"]) ** 2
+    # A right model's sampling variance is the data's share of the posterior's, and never more
+    # than all of it. That share is noisy, so only the test for a wide posterior relies on it.
+    is_above = chdtr(freedom, statistic) > 1 - level
+    is_below = chdtr(freedom, statistic / (1 - table["prior_share"])) < level
+    narrow = table["ratio"][(table["ratio"] > NARROW_RATIO) & is_above]
+    wide = table["ratio"][(table["ratio"] < WIDE_RATIO) & is_below]
+    cure = record.selector._width_advice
+
+    notices = []
+    if len(narrow):
+        notices.append(
+            f"The posterior of {some_of(list(narrow.sort_values(ascending=False).index))} is up to "
+            f"{narrow.max():.2g} times narrower than its sampling spread, so a 95% interval would "
+            f"cover about {2 * ndtr(1.96 / narrow.max()) - 1:.0%} of the time. {cure}"
+        )
+    if len(wide):
+        notices.append(
+            f"The posterior of {some_of(list(wide.sort_values().index))} is up to "
+            f"{1 / wide.min():.2g} times wider than its sampling spread, so intervals are longer "
+            f"than they need be. {cure}"
+        )
+    if "neighbour_score" in table:
+        correlation = table["neighbour_correlation"]
+        alike = correlation[(correlation > 0.15) & (table["neighbour_score"] > -ndtri(level))]
+        if len(alike):
+            notices.append(
+                f"Neighbouring rows' gradients are correlated (up to {alike.max():.2f}, for "
+                f"{some_of(list(alike.index))}), but the rows were taken to be independent, so "
+                "intervals may be too narrow. Pass dependence=gb.Serial(), gb.Clusters(labels) or "
+                "gb.Pairs(first, second). If independent rows are merely sorted, shuffle them; "
+                "if they are sorted by a covariate, the model misses a trend in it."
+            )
+    return notices

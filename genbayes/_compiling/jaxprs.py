@@ -1,7 +1,7 @@
 """Reading JAX's traced code: its shapes, its inner functions, and what it computes."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -18,6 +18,11 @@ def type_of(atom: Any) -> Any:
 
 def size_of(atom: Any) -> int:
     return atom.aval.size
+
+
+def largest(atoms: Iterable[Any]) -> int:
+    """The size of the largest of these arrays, or 1 if there are none."""
+    return max([1, *map(size_of, atoms)])
 
 
 def shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -49,6 +54,7 @@ def alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> tuple[Callable[..., list[Any]], list[V
     return partial(jax.core.eval_jaxpr, single, ()), variables
 
 
+@lru_cache(maxsize=32)
 def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The rule of a function with a custom derivative, unless it refuses to be differentiated.
 

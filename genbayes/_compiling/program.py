@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import DropVar, Jaxpr, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._compiling.jaxprs import fingerprint, size_of
+from genbayes._compiling.jaxprs import fingerprint, largest
 
 # The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
 # three times slower. That pays while no array that a parameter moves is larger than this.
@@ -88,7 +88,7 @@ class Program:
         if name not in self._sizes:
             jaxpr = self.select(name)
             made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
-            self._sizes[name] = max([1, *map(size_of, [*jaxpr.outvars, *made])])
+            self._sizes[name] = largest([*jaxpr.outvars, *made])
         return self._sizes[name]
 
     def batch_size(self, name: str) -> int:

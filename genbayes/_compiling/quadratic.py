@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._compiling.jaxprs import opened, size_of
+from genbayes._compiling.jaxprs import largest, opened, size_of
 from genbayes._compiling.program import Program
 
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
@@ -77,10 +77,6 @@ def _degrees(jaxpr: Jaxpr, inputs: Sequence[float]) -> list[float]:
     return read(jaxpr.outvars)
 
 
-def _largest(atoms: Sequence[Any]) -> int:
-    return max(map(size_of, atoms), default=0)
-
-
 @lru_cache(maxsize=16)
 def split(program: Program) -> Split | None:
     """The row losses as a quadratic in a few features, if they are one and that would pay."""
@@ -92,7 +88,7 @@ def split(program: Program) -> Split | None:
     for eqn in jaxpr.eqns:
         moving = {v for v in eqn.invars if isinstance(v, Var) and v in varying}
         varying.update(eqn.outvars if moving else ())
-        if moving and moving <= small and _largest([*eqn.invars, *eqn.outvars]) <= _MAX_FEATURES:
+        if moving and moving <= small and largest([*eqn.invars, *eqn.outvars]) <= _MAX_FEATURES:
             small.update(eqn.outvars)
         else:
             tail.append(eqn)
@@ -103,7 +99,7 @@ def split(program: Program) -> Split | None:
     count = sum(map(size_of, features))
     if jaxpr.outvars[0] in small or any(v.aval.dtype != np.float64 for v in features):
         return None
-    if not 0 < count <= _MAX_FEATURES or _largest(operands) < max(
+    if not 0 < count <= _MAX_FEATURES or largest(operands) < max(
         MIN_ENTRIES, _ENTRIES_PER_PRODUCT * count**2
     ):
         return None

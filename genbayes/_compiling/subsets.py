@@ -33,6 +33,7 @@ class Subsets:
         self._whole, self._num_rows, self._trial = whole, trial.num_rows, trial
         self._is_proven: dict[int, bool] = {}
         self._by_size: dict[int, Traced] = {}
+        self._last: tuple[np.ndarray, Traced] | None = None
         self._lock = threading.Lock()
 
     @cached_property
@@ -79,6 +80,9 @@ class Subsets:
         return labels, np.unique(labels, return_index=True)[1]
 
     def _on(self, rows: np.ndarray) -> Traced:
+        # All the chains of a fit ask for the same rows, for each stretch of their steps.
+        if (last := self._last) and np.array_equal(last[0], rows):
+            return last[1]
         assert self._code
         (jaxpr, data), size = self._code, len(rows)
         data = [
@@ -92,7 +96,8 @@ class Subsets:
                 function = partial(_entries, jaxpr, self._num_rows, size)
                 z = np.zeros(shapes(jaxpr.invars)[-1])
                 self._by_size[size] = trace(function, data, z, hot=("terms",))
-        return replace(self._by_size[size], replaceable=data)
+        self._last = last = rows, replace(self._by_size[size], replaceable=data)
+        return last[1]
 
     def holding(self, rows: np.ndarray) -> tuple[Traced, np.ndarray]:
         """The smallest version that holds these rows, and their places in it."""

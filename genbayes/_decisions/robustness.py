@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
 from scipy.special import softmax, xlogy
 
+from genbayes._scoring.importance import effective_size
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WorstCase:
@@ -130,7 +132,7 @@ def worst_case(
         expected_loss=expected_loss.reshape(shape)[()],
         multiplier=multiplier.reshape(shape)[()],
         weights=weights.reshape(len(table), *shape),
-        ess=_ess(weights).reshape(shape)[()],
+        ess=effective_size(weights).reshape(shape)[()],
         radius=radii[()],
         acts=acts,
     )
@@ -153,7 +155,7 @@ class _Tilt:
         return self._solve(_divergence, radius) if radius > 0 else 0.0
 
     def largest_radius(self, min_ess: float) -> float:
-        strength = self._solve(lambda weights: -_ess(weights), -min_ess)
+        strength = self._solve(lambda weights: -effective_size(weights), -min_ess)
         return np.inf if strength == np.inf else _divergence(self.weights(strength))
 
     def _solve(self, increasing: Callable[[Any], float], target: float) -> float:
@@ -171,10 +173,6 @@ class _Tilt:
 
 def _divergence(weights: NDArray[np.float64]) -> float:
     return xlogy(weights, len(weights) * weights).sum()
-
-
-def _ess(weights: NDArray[np.float64]) -> Any:
-    return 1 / np.square(weights).sum(axis=0)
 
 
 def _refuse_unsupported(

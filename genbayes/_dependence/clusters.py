@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import Design, Folds, membership, number_labels, per_row
+from genbayes._dependence.design import Dependence, Design, Folds, Rows, membership, multinomial
+from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
 
 @dataclass(frozen=True, eq=False)
-class Clusters:
+class Clusters(Dependence):
     """Rows are dependent within a cluster, and clusters are independent.
 
     Gradients are summed within each cluster before J is formed. The bootstrap resamples whole
@@ -26,18 +27,17 @@ class Clusters:
 
     labels: Any
 
-    def _design(self, target: Target, counts: np.ndarray) -> Design:
+    def _design(self, target: Target, rows: Rows) -> Design:
         labels = per_row(target, self.labels, "Clusters' labels")
-        numbers, count = number_labels(labels, counts > 0, "The cluster label")
-        return ClusterDesign(counts, membership(numbers, counts, count))
+        numbers, count = number_labels(labels, rows.counts > 0, "The cluster label")
+        return ClusterDesign(rows, membership(numbers, rows.counts, count))
 
 
+@dataclass(frozen=True, eq=False)
 class ClusterDesign(Design):
-    unit = "clusters"
+    members: sparse.csr_array
 
-    def __init__(self, counts: np.ndarray, members: sparse.csr_array) -> None:
-        super().__init__(counts)
-        self.members = members
+    unit = "clusters"
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} rows in {self.num_units:,} independent clusters"
@@ -53,7 +53,7 @@ class ClusterDesign(Design):
         return super().allows(self.members @ coupled)
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
-        return Design(np.ones(self.num_units)).resample(rng, count, u) @ self.members
+        return multinomial(rng, count, np.ones(self.num_units)) @ self.members
 
     def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
         return self.members[self._order(self.num_units, rng)]

@@ -1,17 +1,18 @@
-"""Independent rows, and the questions that every kind of dependence answers."""
+"""The questions that every kind of dependence answers."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
-from genbayes._model.inputs.widening import as_array
-from genbayes._model.observations import first_rows
 from genbayes._model.target import Target
 
 MAX_STEPS = 10_000_000
+# J's diagonal is found in blocks of this many columns, which are still quick as matrices.
+_BLOCK = 32
 
 
 class Folds(NamedTuple):
@@ -28,18 +29,55 @@ def membership(groups: np.ndarray, weights: np.ndarray, count: int) -> sparse.cs
     return sparse.csr_array((weights[kept], (groups[kept], kept)), shape=(count, len(groups)))
 
 
-class Design:
-    """Independent rows, each standing for `counts` copies. A masked row has none."""
+def outer_sum(u: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Σ repeatsᵢ uᵢuᵢᵀ, which is the variance of the sum of independent rows with mean 0."""
+    return (u.T * repeats) @ u
+
+
+def multinomial(rng: np.random.Generator, count: int, copies: np.ndarray) -> np.ndarray:
+    """How often each unit occurs in each of `count` bootstrap resamples of all their copies."""
+    total = int(copies.sum())
+    return rng.multinomial(total, copies / total, size=count)
+
+
+class Rows(NamedTuple):
+    """What the model and `counts=` say of the rows, whatever their dependence.
+
+    Each stands for `counts` copies, and a masked one for none.
+    """
+
+    counts: np.ndarray
+    has_counts: bool
+    is_in_scan: bool
+    entries_per_row: float
+
+
+@dataclass(frozen=True, eq=False)
+class Design(ABC):
+    """The rows of one target under one kind of dependence.
+
+    A kind names its independent units. The defaults suit units that are single rows.
+    """
+
+    rows: Rows
 
     unit = "rows"
-    keeps_order = False
-    entries_per_row = 1.0
+    # Whether each row is one independent observation, as other libraries assume.
+    is_plain = False
+    # Whether replicates of the data must be simulated, because they cannot be resampled.
+    is_simulated = False
 
-    def __init__(self, counts: np.ndarray) -> None:
-        self.counts = counts
-
+    @abstractmethod
     def __str__(self) -> str:
-        return f"{self.num_rows:,} rows, taken to be independent"
+        """How many rows there are and how they relate, for the first line of a printed fit."""
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.rows.counts
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.rows.is_in_scan
 
     @property
     def num_rows(self) -> int:
@@ -56,8 +94,7 @@ class Design:
 
     def variability(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
         """J, the covariance of the sum of the rows of `u`. `simulate` draws such sums."""
-        sums, repeats = self.contributions(u)
-        return (sums.T * repeats) @ sums
+        return outer_sum(*self.contributions(u))
 
     def variances(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
         """The diagonal of `variability`, at a cost linear in the number of columns."""
@@ -66,7 +103,7 @@ class Design:
             return np.diag(self.variability(u[:, columns], lambda: simulate()[:, columns]))
 
         return np.concatenate(
-            [block(slice(start, start + 32)) for start in range(0, u.shape[1], 32)]
+            [block(slice(start, start + _BLOCK)) for start in range(0, u.shape[1], _BLOCK)]
         )
 
     def allows(self, coupled: np.ndarray) -> bool:
@@ -75,12 +112,12 @@ class Design:
 
     def correction(self, size: float) -> float:
         """The factor by which fitting `size` parameters has shrunk J. It is Stata's."""
-        units, entries = self.num_units, self.num_rows * self.entries_per_row
+        units, entries = self.num_units, self.num_rows * self.rows.entries_per_row
         return units / max(units - 1, 1) * max(entries - 1, 1) / max(entries - size, 1)
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         """Row weights for `count` bootstrap replicates. `u` holds the rows' gradients."""
-        return rng.multinomial(self.num_rows, self.counts / self.num_rows, size=count)
+        return multinomial(rng, count, self.counts)
 
     def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
         """The rows that arrive at each step of a pass through the data, shuffled by `rng`."""
@@ -106,41 +143,10 @@ class Design:
         return float(np.sqrt(self.variability(centred[:, None], lambda: np.zeros((2, 1)))[0, 0]))
 
 
-def per_row(target: Target, values: Any, what: str) -> np.ndarray:
-    """One value for each row, from one array or from a dict of arrays by site."""
-    sizes = {site.name: site.rows.stop - site.rows.start for site in target.sites}
-    if not isinstance(values, Mapping):
-        array = as_array(values)
-        if array.shape != (target.num_rows,):
-            raise ValueError(
-                f"{what} has shape {array.shape}, but needs one entry for each of the "
-                f"{target.num_rows} rows. The rows by site are {sizes}; where sites have rows of "
-                "their own, pass a dict of arrays by site."
-            )
-        return array
-    if unknown := set(values) - set(sizes):
-        raise ValueError(f"{what} names {sorted(unknown)}, but the data sites are {list(sizes)}.")
-    blocks: dict[int, np.ndarray] = {}
-    for site in (site for site in target.sites if site.name in values):
-        array = as_array(values[site.name])
-        if array.shape != (sizes[site.name],):
-            raise ValueError(
-                f"{what}['{site.name}'] has shape {array.shape}, but the site has "
-                f"{sizes[site.name]} rows."
-            )
-        if not np.array_equal(blocks.setdefault(site.rows.start, array), array):
-            raise ValueError(
-                f"Site '{site.name}' shares its rows with another, whose {what} differ."
-            )
-    if missing := [site.name for site in target.sites if site.rows.start not in blocks]:
-        raise ValueError(f"{what} has no entry for the sites {missing}. Give one for every site.")
-    return np.concatenate([blocks[start] for start in sorted(blocks)])
+class Dependence(ABC):
+    """A user's account of how the rows relate. The protocol is private."""
 
+    _takes_counts = True
 
-def number_labels(labels: np.ndarray, used: np.ndarray, what: str) -> tuple[np.ndarray, int]:
-    """Labels as 0, 1, … in order of first use, and how many there are."""
-    if (missing := pd.isna(labels) & used).any():
-        raise ValueError(f"{what} is missing in {first_rows(missing)}. Give every row a label.")
-    numbers = np.zeros(len(labels), int)
-    numbers[used], distinct = pd.factorize(labels[used])
-    return numbers, len(distinct)
+    @abstractmethod
+    def _design(self, target: Target, rows: Rows) -> Design: ...

@@ -1,6 +1,7 @@
 """The terms of one observed field or network."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
@@ -9,14 +10,14 @@ from genbayes._dependence.design import Design
 from genbayes._model.target import DataSite
 
 
+@dataclass(frozen=True, eq=False)
 class FieldDesign(Design):
     """Adjacent terms are dependent. In a network all may be, and only simulation can tell."""
 
-    unit = "terms"
+    sites: list[DataSite]
 
-    def __init__(self, counts: np.ndarray, sites: list[DataSite]) -> None:
-        super().__init__(counts)
-        self.sites = sites
+    unit = "terms"
+    is_simulated = True
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} dependent terms of one field or network"

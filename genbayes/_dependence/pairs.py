@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import Design, Folds, membership, number_labels, per_row
+from genbayes._dependence.design import Dependence, Design, Folds, Rows, membership, multinomial
+from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Pairs(Dependence):
     """Each row compares two items, as in an AUC or ranking loss, and the items are independent.
 
     J sums uᵢuⱼᵀ over the rows that share an item. The bootstrap resamples items, Safe-Bayes adds
@@ -30,28 +31,32 @@ class Pairs:
     first: Any
     second: Any
 
-    def _design(self, target: Target, counts: np.ndarray) -> Design:
+    _takes_counts = False
+
+    def _design(self, target: Target, rows: Rows) -> Design:
         sides = [
             per_row(target, self.first, "Pairs' first"),
             per_row(target, self.second, "Pairs' second"),
         ]
         labels = np.column_stack([side.astype(object) for side in sides]).ravel()
-        numbers, count = number_labels(labels, np.repeat(counts > 0, 2), "An item of the pair")
-        return PairDesign(counts, np.sort(numbers.reshape(-1, 2), axis=1), count)
+        numbers, count = number_labels(labels, np.repeat(rows.counts > 0, 2), "An item of the pair")
+        first, second = np.sort(numbers.reshape(-1, 2), axis=1).T
+        shared = rows.counts * (first != second)
+        involves = membership(first, rows.counts, count) + membership(second, shared, count)
+        distinct, pair = np.unique(first * count + second, return_inverse=True)
+        return PairDesign(rows, first, second, involves, membership(pair, shared, len(distinct)))
 
 
+@dataclass(frozen=True, eq=False)
 class PairDesign(Design):
-    unit = "items"
+    """`involves` sums the rows of each item, and `same_pair` those that compare the same two."""
 
-    def __init__(self, counts: np.ndarray, items: np.ndarray, num_items: int) -> None:
-        super().__init__(counts)
-        self.first, self.second = items.T
-        self.is_pair = self.first != self.second
-        shared = counts * self.is_pair
-        self.involves = membership(self.first, counts, num_items)
-        self.involves += membership(self.second, shared, num_items)
-        distinct, pair = np.unique(self.first * num_items + self.second, return_inverse=True)
-        self.same_pair = membership(pair, shared, len(distinct))
+    first: np.ndarray
+    second: np.ndarray
+    involves: sparse.csr_array
+    same_pair: sparse.csr_array
+
+    unit = "items"
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} pairs of {self.num_units:,} independent items"
@@ -69,8 +74,17 @@ class PairDesign(Design):
         return super().variability(u, simulate) - twice.T @ twice
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
-        items = Design(np.ones(self.num_units)).resample(rng, count, u)
-        return self.counts * items[:, self.first] * np.where(self.is_pair, items[:, self.second], 1)
+        """Each pair counts as often as both of its items are drawn.
+
+        That counts a pair's own noise three times where J counts it once, so with few items the
+        bootstrap is somewhat wider than J. What items share, which soon dominates, is right.
+        """
+        items = multinomial(rng, count, np.ones(self.num_units))
+        return (
+            self.counts
+            * items[:, self.first]
+            * np.where(self.first != self.second, items[:, self.second], 1)
+        )
 
     def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
         arrival = self._order(self.num_units, rng)
@@ -78,7 +92,7 @@ class PairDesign(Design):
         return membership(complete, self.counts, self.num_units)
 
     def folds(self, gradients: Callable[[], np.ndarray]) -> Folds:
-        share = sparse.diags_array(1 / (1 + self.is_pair))
+        share = sparse.diags_array(1 / (1 + (self.first != self.second)))
         return Folds(self.involves, self.involves @ share, np.ones(self.num_units))
 
     def standard_error(self, by_fold: np.ndarray) -> float:

@@ -7,12 +7,12 @@ from numbers import Integral
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import Design, Folds
+from genbayes._dependence.design import Dependence, Design, Folds, Rows
 from genbayes._model.target import Target
 
 
 @dataclass(frozen=True)
-class Serial:
+class Serial(Dependence):
     """Rows are in time order, and near ones are dependent.
 
     J is the Newey–West estimate. The bootstrap resamples blocks, Safe-Bayes keeps the order, and
@@ -28,14 +28,18 @@ class Serial:
 
     lags: int | None = None
 
+    _takes_counts = False
+
     def __post_init__(self) -> None:
         if self.lags is not None and not (isinstance(self.lags, Integral) and self.lags >= 0):
             raise ValueError(f"lags must be None or a whole number, 0 or more, not {self.lags!r}.")
 
-    def _design(self, target: Target, counts: np.ndarray) -> Design:
-        if self.lags is not None and self.lags >= len(counts):
-            raise ValueError(f"lags is {self.lags}, but must be less than the {len(counts)} rows.")
-        return SerialDesign(counts, self.lags)
+    def _design(self, target: Target, rows: Rows) -> Design:
+        if self.lags is not None and self.lags >= target.num_rows:
+            raise ValueError(
+                f"lags is {self.lags}, but must be less than the {target.num_rows} rows."
+            )
+        return SerialDesign(rows, self.lags)
 
 
 def _newey_west(u: np.ndarray, lags: int) -> np.ndarray:
@@ -60,12 +64,11 @@ def _autoregressions(u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     return series, np.where(abs(rho) > noise, unbiased, 0), series.T @ u
 
 
+@dataclass(frozen=True, eq=False)
 class SerialDesign(Design):
-    keeps_order = True
+    lags: int | None
 
-    def __init__(self, counts: np.ndarray, lags: int | None) -> None:
-        super().__init__(counts)
-        self.lags = lags
+    keeps_order = True
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} rows, taken to be a time series"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from genbayes._dependence import Design
+from genbayes._dependence.design import outer_sum
 from genbayes._estimation.identification import Identification
 from genbayes._estimation.minimum import curvature_at, find_minimum
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Minimisation
 from genbayes._estimation.refusals import NoEstimate, refuse_degenerate, refuse_few_units
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum, symmetric
 
@@ -44,7 +44,9 @@ class Godambe:
         return xr.Dataset(variables, coords=dict.fromkeys(square, names))
 
 
-def godambe(problem: Problem, identification: Identification, rng: np.random.Generator) -> Godambe:
+def godambe(
+    problem: Minimisation, identification: Identification, rng: np.random.Generator
+) -> Godambe:
     """The lowest minimum of the loss that can be found, and its H and J."""
     target, design, size = problem.target, problem.design, problem.target.size
     if identification.is_unidentified.any():
@@ -59,21 +61,21 @@ def godambe(problem: Problem, identification: Identification, rng: np.random.Gen
     minimum = find_minimum(problem, identification.modes)
     eta, z, cov_root, _ = minimum
     u, simulate = target.row_gradients(z), problem.simulated_gradients(z, cov_root, rng)
-    by_row = Design(design.counts).variability(u @ cov_root, simulate)
+    by_row = outer_sum(u @ cov_root, design.counts)
     _require_variability(problem, eta**2 * by_row, cov_root)
     spread = design.correction(size) * design.variability(u @ cov_root, simulate)
     whitening = on_spectrum(lambda v: (v / eta) ** -0.5, curvature_at(problem, minimum, spread))
     return Godambe(z, cov_root @ whitening, symmetric(whitening @ spread @ whitening), u)
 
 
-def _require_variability(problem: Problem, whitened: np.ndarray, cov_root: np.ndarray) -> None:
+def _require_variability(problem: Minimisation, whitened: np.ndarray, cov_root: np.ndarray) -> None:
     values, vectors = np.linalg.eigh(whitened)
     if values[0] < _NO_VARIABILITY:
         share = abs(cov_root @ vectors[:, 0]) / np.linalg.norm(cov_root, axis=1)
         refuse_degenerate(problem, share > share.max() / 2)
 
 
-def require_full_rank(problem: Problem, whitened: np.ndarray) -> None:
+def require_full_rank(problem: Minimisation, whitened: np.ndarray) -> None:
     """Refuse a J that claims no sampling error at all in some direction."""
     values = np.linalg.eigvalsh(whitened)
     if values[0] < _NO_VARIABILITY * values[-1] or problem.design.num_units <= len(values):

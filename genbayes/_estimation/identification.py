@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Minimisation
 from genbayes._estimation.refusals import WAY_OUT, refuse_few_units
-from genbayes._sampling.nuts.engine import MAX_MODE_SIZE
 from genbayes._sampling.search.modes import Mode
+from genbayes._sampling.search.starts import MAX_MODE_SIZE
 
 MAX_CALIBRATED_PARAMETERS = 2_000
 MAX_GRADIENTS = 200_000_000
@@ -60,23 +60,23 @@ def _unidentified(u: np.ndarray) -> np.ndarray:
     return np.linalg.norm(null, axis=0) > 1e-6
 
 
-def identification_of(problem: Problem) -> Identification:
+def identification_of(problem: Minimisation) -> Identification:
     target, counts = problem.target, problem.design.counts
     if target.size > MAX_CALIBRATED_PARAMETERS or target.size * target.num_rows > MAX_GRADIENTS:
         raise ValueError(
             f"Calibration holds a gradient for each of {target.num_rows:,} rows and "
-            f"{target.size:,} parameters, past the limits of {MAX_CALIBRATED_PARAMETERS:,} parameters and "
-            f"{MAX_GRADIENTS:,} entries. {WAY_OUT}"
+            f"{target.size:,} parameters, past the limits of "
+            f"{MAX_CALIBRATED_PARAMETERS:,} parameters and {MAX_GRADIENTS:,} entries. {WAY_OUT}"
         )
     problem.require_separate_rows("calibration")
     if problem.design.num_units < 2:
         refuse_few_units(problem, target.size)
-    modes = [Mode(problem.sampler.starts[0], np.inf, None)]
+    modes = [Mode(problem.starts.points[0], np.inf, None)]
     if target.size <= MAX_MODE_SIZE:
-        modes = problem.sampler.find_modes(problem.at(1))
+        modes = problem.starts.find_modes(problem.at(1))
     # A gradient can vanish by chance or by underflow at one point, but hardly at all of these.
     rows_informing, unidentified = [], []
-    for z in (problem.sampler.starts[0], modes[0].z, *problem.sampler.guesses):
+    for z in (problem.starts.points[0], modes[0].z, *problem.starts.guesses):
         u = np.nan_to_num(target.row_gradients(z), posinf=1, neginf=-1)[counts > 0]
         rows_informing.append(counts[counts > 0] @ (u != 0))
         unidentified.append(_unidentified(u / np.maximum(abs(u).max(1, keepdims=True), 1e-300)))

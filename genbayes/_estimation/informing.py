@@ -3,20 +3,22 @@
 import numpy as np
 from scipy import sparse
 
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Minimisation
 
 MAX_REFITS = 300
 _MAX_ENTRIES = 50_000_000
 
 
-def _informed(problem: Problem, units: sparse.csr_array, z: np.ndarray) -> np.ndarray | None:
+def _informed(problem: Minimisation, units: sparse.csr_array, z: np.ndarray) -> np.ndarray | None:
     """Whether each coordinate enters each unit's loss, unless that table is too large."""
     if problem.target.size * max(units.shape) > _MAX_ENTRIES:
         return None
     return units @ (problem.target.row_gradients(z) != 0).astype(float) > 0
 
 
-def has_private_latents(problem: Problem, units: sparse.csr_array, z: np.ndarray) -> np.ndarray:
+def has_private_latents(
+    problem: Minimisation, units: sparse.csr_array, z: np.ndarray
+) -> np.ndarray:
     """Whether each unit is the only one that some coordinate enters, as with a latent per row."""
     size, count = problem.target.size, units.shape[0]
     if 2 * size < count or (informed := _informed(problem, units, z)) is None:
@@ -24,7 +26,7 @@ def has_private_latents(problem: Problem, units: sparse.csr_array, z: np.ndarray
     return informed[:, informed.sum(0) == 1].sum(1) > 0
 
 
-def check_refits(problem: Problem, count: int, verb: str) -> None:
+def check_refits(problem: Minimisation, count: int, verb: str) -> None:
     if count > MAX_REFITS:
         raise ValueError(
             f"{verb} would have to refit the model for {count:,} {problem.design.unit}, past the "

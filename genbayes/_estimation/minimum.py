@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Minimisation
 from genbayes._estimation.refusals import (
     NoEstimate,
     refuse_degenerate,
@@ -61,7 +61,7 @@ def fine_step(z: np.ndarray, cov_root: np.ndarray) -> float:
 
 
 def _kinks_crossed(
-    problem: Problem, z: np.ndarray, noise: np.ndarray, steps: np.ndarray
+    problem: Minimisation, z: np.ndarray, noise: np.ndarray, steps: np.ndarray
 ) -> np.ndarray:
     """For each step, how many rows' losses bend, beyond their `noise`, within it of `z`."""
     counts, size = problem.design.counts, len(steps)
@@ -74,7 +74,7 @@ def _kinks_crossed(
     return np.array(crossed)
 
 
-def _past_ties(problem: Problem, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
+def _past_ties(problem: Minimisation, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
     """A scale that crosses as many other kinks as there are rows tied at `z`, if this one does not.
 
     With a rounded response, the tied rows alone would make the loss look infinitely curved.
@@ -110,11 +110,11 @@ def _polished(
     return points[np.nanargmin(np.linalg.norm(slopes, axis=1))]
 
 
-def _loss_at(problem: Problem, eta: float) -> Objective:
+def _loss_at(problem: Minimisation, eta: float) -> Objective:
     return problem.target.objective(problem.at(eta), prior=0)
 
 
-def _rate_of_typical_row(problem: Problem, z: np.ndarray) -> float:
+def _rate_of_typical_row(problem: Minimisation, z: np.ndarray) -> float:
     """The rate at which typical rows differ by one nat, or 1 if no rows differ.
 
     Neither a constant in the loss nor the vast losses of a few outliers move it.
@@ -125,7 +125,7 @@ def _rate_of_typical_row(problem: Problem, z: np.ndarray) -> float:
     return rate if 0 < rate < np.inf else 1.0
 
 
-def _rough_minimum(problem: Problem, z: np.ndarray) -> np.ndarray:
+def _rough_minimum(problem: Minimisation, z: np.ndarray) -> np.ndarray:
     """A first descent, at a rate that only takes out the units: the mean row costs one nat."""
     eta = problem.design.num_rows / abs(_loss_at(problem, 1)(z)[0])
     loss = _loss_at(problem, eta if 0 < eta < np.inf else 1.0)
@@ -138,7 +138,7 @@ def _finish(
     return minimise(loss, z, cov_root, tolerance=1e-15, max_steps=300 + 60 * len(z), noise=noise)
 
 
-def _refuse(problem: Problem, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn:
+def _refuse(problem: Minimisation, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn:
     """Say why the descent that ended at `z` found no minimum."""
     loss = _loss_at(problem, 1)
     if (beyond := undefined_below(loss, z)) is not None:
@@ -150,7 +150,7 @@ def _refuse(problem: Problem, z: np.ndarray, is_blurred: np.ndarray) -> NoReturn
 
 
 @np.errstate(all="ignore")
-def _minimum_below(problem: Problem, z: np.ndarray) -> Minimum:
+def _minimum_below(problem: Minimisation, z: np.ndarray) -> Minimum:
     """The local minimum below `z`, whatever the units of the loss and of the parameters."""
     target, size, counts = problem.target, problem.target.size, problem.design.counts
     z = _rough_minimum(problem, z)
@@ -184,16 +184,16 @@ def _minimum_below(problem: Problem, z: np.ndarray) -> Minimum:
 
 
 @np.errstate(all="ignore")
-def find_minimum(problem: Problem, modes: list[Mode]) -> Minimum:
+def find_minimum(problem: Minimisation, modes: list[Mode]) -> Minimum:
     """The lowest minimum of the loss below the posterior's modes and the sampler's guesses.
 
     Among minima that the data cannot tell apart, it is the one below the best mode.
     """
     others = [mode.z for mode in modes[1:] if mode.cov_root is not None]
-    rivals = [*(z for z in others if modes[0].distance(z) > 1), *problem.sampler.guesses]
+    rivals = [*(z for z in others if modes[0].distance(z) > 1), *problem.starts.guesses]
     if modes[0].cov_root is None:
         # That descent may have run out on to a plateau, from which no slope leads back.
-        rivals.append(problem.sampler.starts[0])
+        rivals.append(problem.starts.points[0])
     best, refusal = None, None
     for z in [modes[0].z, *rivals]:
         if best is not None:
@@ -231,7 +231,7 @@ def _regressed_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -
     return symmetric(np.linalg.lstsq(cloud, change @ cov_root / 2)[0])
 
 
-def curvature_at(problem: Problem, minimum: Minimum, spread: np.ndarray) -> np.ndarray:
+def curvature_at(problem: Minimisation, minimum: Minimum, spread: np.ndarray) -> np.ndarray:
     """Lᵀ (eta · H) L, where L is the minimum's scale and `spread` is Lᵀ J L."""
     eta, z, cov_root, is_tied = minimum
     loss = _loss_at(problem, eta)

@@ -8,8 +8,8 @@ import xarray as xr
 
 from genbayes._estimation.problem import Problem
 from genbayes._estimation.refusals import WAY_OUT, NoEstimate
-from genbayes._sampling.nuts.chains import Draws
-from genbayes._sampling.nuts.engine import LostInRounding
+from genbayes._sampling.engine import Draws
+from genbayes._sampling.search.starts import LostInRounding
 
 _POINTS = 50
 # A first rate that is too high for the loss's units to be sampled is cut by this factor.
@@ -34,7 +34,7 @@ def spaced(draws: Draws, count: int = _POINTS) -> np.ndarray:
 
 def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndarray:
     """Jⱼⱼ / Hⱼⱼ, or NaN for a coordinate that no row's loss bends in."""
-    target, design, cov_root = problem.target, problem.design, draws.ensemble.cov_root
+    target, design, cov_root = problem.target, problem.design, draws.cov_root
     # Each coordinate's width with the others held fixed, which is wide enough to see past kinks.
     widths = cov_root if cov_root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(cov_root), axis=0)
     steps = np.diag(widths)
@@ -53,7 +53,7 @@ def _iterate(problem: Problem, eta: float, rng: np.random.Generator) -> Pilot:
     near, has_sampled = None, False
     for _ in range(30):
         try:
-            draws = problem.sampler.sample(
+            draws = problem.engine.sample(
                 problem.at(eta), rng, num_samples=200, num_warmup=200, num_chains=2, near=near
             )
         except LostInRounding:
@@ -68,7 +68,7 @@ def _iterate(problem: Problem, eta: float, rng: np.random.Generator) -> Pilot:
         change = 1 / np.nanmean(ratios) / eta
         if eta and abs(np.log(change)) < 0.1:
             return Pilot(eta * change, draws, ratios)
-        eta, near = 1 / np.nanmean(ratios), draws.ensemble if 0.1 < change < 10 else None
+        eta, near = 1 / np.nanmean(ratios), draws.warm_start if 0.1 < change < 10 else None
     _refuse()
 
 

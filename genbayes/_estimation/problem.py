@@ -1,34 +1,32 @@
-"""What every way of choosing eta is given, and what it gives back."""
+"""A loss to minimise, and the same with an engine for its posteriors."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import xarray as xr
 
 from genbayes._compiling.coupling import rows_reached
-from genbayes._dependence import Design
+from genbayes._dependence.design import Design
 from genbayes._model.predicting.simulation import simulated_targets
 from genbayes._model.target import CurvatureAdjustment, Target, Weighting
-from genbayes._sampling.nuts.chains import Chains
-from genbayes._sampling.nuts.engine import Sampler
+from genbayes._sampling.engine import Engine
+from genbayes._sampling.search.starts import Starts
 
 _SIMULATIONS = 400
 
 
 @dataclass(frozen=True)
-class Problem:
-    """A target, how its rows relate, and the sampler that is compiled for it."""
+class Minimisation:
+    """A target, where to start on it, and how its rows relate. An estimate needs no more."""
 
-    sampler: Sampler
+    starts: Starts
     design: Design
-    simulated: list[np.ndarray] = field(default_factory=list)
+    simulated: list[np.ndarray] = field(default_factory=list, kw_only=True)
 
     @property
     def target(self) -> Target:
-        return self.sampler.target
+        return self.starts.target
 
     def at(self, eta: float, adjustment: CurvatureAdjustment | None = None) -> Weighting:
         return Weighting(eta * self.design.counts, adjustment)
@@ -52,7 +50,7 @@ class Problem:
     @cached_property
     def coupled_site(self) -> str | None:
         """A site whose rows read each other more widely than their dependence allows, if any."""
-        target, z = self.target, self.sampler.starts[0]
+        target, z = self.target, self.starts.points[0]
         if is_custom := any(site.is_custom for site in target.sites):
             for site, moved in zip(target.sites, target.once("coupling", z), strict=True):
                 if moved > 1e-9:
@@ -78,29 +76,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A learning rate, the evidence for it, and chains near its posterior if any are at hand."""
+class Problem(Minimisation):
+    """What a selector is given: the loss, and an engine that samples it under any row weights."""
 
-    eta: float
-    evidence: xr.Dataset = field(default_factory=xr.Dataset)
-    notices: tuple[str, ...] = ()
-    adjustment: CurvatureAdjustment | None = None
-    near: Chains | None = None
-
-
-class Selector(ABC):
-    """A way of choosing eta. The protocol is private."""
-
-    @abstractmethod
-    def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice: ...
-
-
-def check_option(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
-
-
-def check_count(name: str, value: object, least: int, most: float = np.inf) -> None:
-    if type(value) is bool or not (isinstance(value, int | np.integer) and least <= value <= most):
-        bounds = f"at least {least}" if most == np.inf else f"from {least} to {most:,}"
-        raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}.")
+    engine: Engine

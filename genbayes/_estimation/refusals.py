@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Minimisation
 from genbayes._model.refusals import describe_undefined
 from genbayes._sampling.search.convergence import CENTRE_OR_RESCALE
 
@@ -15,7 +15,7 @@ class NoEstimate(ValueError):
     """The loss has no isolated minimum with a sampling distribution."""
 
 
-def refuse_degenerate(problem: Problem, coordinates: np.ndarray) -> NoReturn:
+def refuse_degenerate(problem: Minimisation, coordinates: np.ndarray) -> NoReturn:
     raise NoEstimate(
         f"The loss has no finite minimum with a standard error in "
         f"{problem.target.sites_of(coordinates)}: the estimate is on a boundary or at infinity, "
@@ -24,7 +24,7 @@ def refuse_degenerate(problem: Problem, coordinates: np.ndarray) -> NoReturn:
     )
 
 
-def refuse_rounding(problem: Problem, coordinates: np.ndarray) -> NoReturn:
+def refuse_rounding(problem: Minimisation, coordinates: np.ndarray) -> NoReturn:
     raise NoEstimate(
         f"The standard error of {problem.target.sites_of(coordinates)} is lost in the rounding of "
         "64-bit floats: the data vary only in their last digits, or the model fits its rows "
@@ -32,13 +32,13 @@ def refuse_rounding(problem: Problem, coordinates: np.ndarray) -> NoReturn:
     )
 
 
-def refuse_undefined(problem: Problem, z: np.ndarray) -> NoReturn:
+def refuse_undefined(problem: Minimisation, z: np.ndarray) -> NoReturn:
     raise NoEstimate(
         f"The search for a minimum was stopped. {describe_undefined(problem.target, z)}"
     )
 
 
-def refuse_ties(problem: Problem, share: float) -> NoReturn:
+def refuse_ties(problem: Minimisation, share: float) -> NoReturn:
     raise NoEstimate(
         f"{share:.0%} of the rows are tied on a kink of the loss at its minimum, or fitted "
         "exactly, so the estimate would not move from sample to sample and has no standard "
@@ -46,7 +46,7 @@ def refuse_ties(problem: Problem, share: float) -> NoReturn:
     )
 
 
-def refuse_few_units(problem: Problem, size: int) -> NoReturn:
+def refuse_few_units(problem: Minimisation, size: int) -> NoReturn:
     design = problem.design
     way_out = "Use fewer parameters, or one rate for all, with eta=gb.InformationMatching()."
     if design.num_units < 2:

@@ -13,9 +13,13 @@ import numpyro
 from numpyro.distributions import Distribution, Unit, constraints
 from numpyro.primitives import Messenger
 
-from genbayes._model import observations
-from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
-from genbayes._scoring.arrays import namespace
+from genbayes._model.observations import (
+    Observations,
+    broadcasts_to,
+    checked_weight,
+    is_concrete,
+    refuse_shapes,
+)
 from genbayes._scoring.losses import Loss
 from genbayes._scoring.rules import Rule
 from genbayes._scoring.rules.forms import Form
@@ -109,12 +113,10 @@ def loss_factor(
     if obs is None:
         numpyro.deterministic(name, prediction)
         return
-    obs = observations.as_observed(name, obs)
-    is_array = hasattr(prediction, "shape") or isinstance(prediction, Number)
-    if is_array and _misaligned(jnp.shape(prediction), obs.shape, isinstance(loss, Loss)):
-        refuse_shapes(name, "obs", obs.shape, f"the prediction has {jnp.shape(prediction)}")
-    support = getattr(loss, "support", constraints.real)
-    factor = _evaluate(name, partial(loss, prediction), obs, support, weight)
+    seen = Observations(name, obs, getattr(loss, "support", constraints.real))
+    if is_array := hasattr(prediction, "shape") or isinstance(prediction, Number):
+        seen.require_aligned(jnp.shape(prediction), "the prediction has", isinstance(loss, Loss))
+    factor = _evaluate(seen, partial(loss, prediction), weight)
     factor.kind, factor.label, factor.is_custom = "loss", _label(loss), not isinstance(loss, Loss)
     factor.settings = traced_settings(loss)
     factor.prediction = prediction if is_array else None
@@ -163,16 +165,14 @@ def score_factor(
     if obs is None:
         _record_draw(name, q)
         return
-    obs = observations.as_observed(name, obs)
-    batch = obs.shape[: max(obs.ndim - q.support.event_dim, 0)]
-    if _misaligned(q.batch_shape, batch, elementwise=True):
-        refuse_shapes(name, "obs", obs.shape, f"q has batch shape {q.batch_shape}")
-    field = q.field(obs) if isinstance(q, Unnormalized) else None
-    factor = _evaluate(name, partial(rule, q), obs, q.support, weight, field is not None)
+    seen = Observations(name, obs, q.support)
+    seen.require_aligned(q.batch_shape, "q has batch shape")
+    is_field = isinstance(q, Unnormalized) and q.field(seen.values) is not None
+    factor = _evaluate(seen, partial(rule, q), weight, is_field)
     factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
     factor.predictive, factor.settings = q, traced_settings(rule)
     if isinstance(rule, Rule):
-        factor.forms = rule._forms(q.support, obs.shape)
+        factor.forms = rule._forms(q.support, seen.values.shape)
     _add_site(factor)
 
 
@@ -185,68 +185,18 @@ def _check_callable(name: str, function: Any, call: str, other: type, other_verb
         raise TypeError(f"Site '{name}' needs a function {call}, not {function!r}.")
 
 
-def _misaligned(shape: tuple[int, ...], observed: tuple[int, ...], elementwise: bool) -> bool:
-    """Whether broadcasting would pair an observation with several predictions."""
-    if not observed or broadcasts_to(shape, observed):
-        return False
-    # A custom loss may take any shapes, such as (n, classes) with (n,); a column is still a slip.
-    return elementwise or (shape == (*observed, 1) or observed == (*shape, 1))
-
-
 def _evaluate(
-    name: str,
-    function: Callable[[Any], Any],
-    obs: Any,
-    support: constraints.Constraint,
-    weight: Any,
-    is_field: bool = False,
+    seen: Observations, function: Callable[[Any], Any], weight: Any, is_field: bool = False
 ) -> Factor:
-    mask = numpyro.get_mask()
-    valid = observations.inside(obs, support)
-    usable = valid & mask if mask is not None and jnp.shape(mask) == valid.shape else valid
-    losses = jnp.asarray(function(_fill(obs, usable, support)))
-    if obs.ndim and not is_field and losses.shape != obs.shape[: losses.ndim]:
-        refuse_shapes(name, "the loss", losses.shape, f"obs has {obs.shape}")
-    valid = valid.all(tuple(range(losses.ndim, valid.ndim)))
-    if mask is None or broadcasts_to(jnp.shape(mask), losses.shape):
-        observations.check_observations(name, obs, valid, mask, support)
-    if not (is_concrete(valid) and valid.all()):
-        losses = jnp.where(valid, losses, jnp.nan)
-
-    weight = _checked_weight(name, weight, losses.shape)
+    losses, valid = seen.losses(function, is_field)
+    weight = checked_weight(seen.name, weight, losses.shape)
     factor = Factor(-weight * losses)
-    factor.name, factor.domain, factor.observed, factor.weight = name, str(support), obs, weight
-    factor.losses, factor.valid, factor.forms = losses, jnp.broadcast_to(valid, losses.shape), ()
+    factor.name, factor.domain, factor.observed = seen.name, str(seen.support), seen.values
+    factor.losses, factor.valid, factor.weight, factor.forms = losses, valid, weight, ()
     if is_concrete(weight) and not np.all(weight):
         factor.kept = np.broadcast_to(weight > 0, losses.shape)
     factor.evaluate = lambda other: weight * function(other)
     return factor
-
-
-def _fill(obs: Any, usable: Any, support: constraints.Constraint) -> Any:
-    """`obs` with harmless values in the gaps, because a masked NaN still spoils a gradient."""
-    xp = namespace(obs, usable, support)
-    if xp is np and usable.all():
-        return obs
-    if support is constraints.real:
-        # A custom loss has a domain of its own, and a real observation is sure to be in it.
-        first = xp.ravel(obs)[xp.argmax(usable)]
-        return xp.where(usable, obs, xp.where(usable.any(), first, 1))
-    with jax.ensure_compile_time_eval():
-        filler = xp.asarray(support.feasible_like(obs))
-    return xp.where(usable.reshape(usable.shape + (1,) * (obs.ndim - usable.ndim)), obs, filler)
-
-
-def _checked_weight(name: str, weight: Any, shape: tuple[int, ...]) -> Any:
-    weight = observations.as_observed(name, weight)
-    if not broadcasts_to(weight.shape, shape):
-        refuse_shapes(name, "the loss", shape, f"its weight has {weight.shape}")
-    if is_concrete(weight) and (bad := ~(np.isfinite(weight) & (weight >= 0))).any():
-        raise ValueError(
-            f"The weight of site '{name}' must be finite and not negative, but is not in "
-            f"{observations.first_rows(bad)}. To leave rows out, give them weight 0."
-        )
-    return observations.require_fixed_weight(name, "weight", 1.0 * weight)
 
 
 def _label(function: Any) -> str:

@@ -1,14 +1,17 @@
-"""Checks on what a data site observes, shared by factors and observed sample sites."""
+"""What a data site observes, converted and checked: for factors and for sample sites alike."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions.constraints import Constraint
+import numpyro
+from numpyro.distributions.constraints import Constraint, independent, real
 
 from genbayes._model.inputs.widening import as_array
 from genbayes._scoring.arrays import is_traced, namespace, require_constant
-from genbayes._scoring.supports import contains, is_sphere
+from genbayes._scoring.supports import contains
 
 
 def is_concrete(*values: Any) -> bool:
@@ -28,14 +31,63 @@ def as_observed(name: str, obs: Any) -> Any:
     return array
 
 
-def inside(obs: Any, support: Constraint) -> Any:
-    """Whether each observation is finite and in the support; NumPy unless `obs` is traced."""
-    xp = namespace(obs)
-    valid = xp.isfinite(obs).all(tuple(range(-min(support.event_dim, obs.ndim), 0)))
-    if not is_concrete(support):
-        return valid
-    with np.errstate(invalid="ignore"), jax.ensure_compile_time_eval():
-        return valid & xp.asarray(contains(support, obs) if is_sphere(support) else support(obs))
+class Observations:
+    """A site's `obs` as an array, with whether each observation is `valid`.
+
+    Both are NumPy's unless `obs` is traced. If the support moves with a parameter, any finite
+    observation is valid.
+    """
+
+    def __init__(self, name: str, obs: Any, support: Constraint) -> None:
+        self.name, self.values, self.support = name, as_observed(name, obs), support
+        fixed = support if is_concrete(support) else independent(real, support.event_dim)
+        with jax.ensure_compile_time_eval():
+            self.valid = contains(fixed, self.values)
+
+    def require_aligned(
+        self, shape: tuple[int, ...], other: str, is_entrywise: bool = True
+    ) -> None:
+        """Refuse predictions of a shape that would pair an observation with several of them."""
+        batch = self.values.shape[: max(self.values.ndim - self.support.event_dim, 0)]
+        # A custom loss may take any shapes, such as (n, classes) with (n,), but a column is a slip.
+        is_column = shape == (*batch, 1) or batch == (*shape, 1)
+        if batch and not broadcasts_to(shape, batch) and (is_entrywise or is_column):
+            refuse_shapes(self.name, "obs", self.values.shape, f"{other} {shape}")
+
+    def require_valid(self, valid: Any, mask: Any) -> None:
+        """Raise at once where the values are known. Traced ones are left to `Target`'s checks."""
+        if is_concrete(valid, mask):
+            bad = ~np.asarray(valid) & (True if mask is None else np.asarray(mask))
+            if bad.any():
+                refuse_observations(self.name, self.values, bad, str(self.support))
+
+    def losses(self, function: Callable[[Any], Any], is_field: bool) -> tuple[jax.Array, Any]:
+        """`function` of the observations, with NaN for invalid ones, and which those are not."""
+        mask, obs, valid = numpyro.get_mask(), self.values, self.valid
+        usable = valid & mask if mask is not None and jnp.shape(mask) == valid.shape else valid
+        losses = jnp.asarray(function(self._filled(usable)))
+        if obs.ndim and not is_field and losses.shape != obs.shape[: losses.ndim]:
+            refuse_shapes(self.name, "the loss", losses.shape, f"obs has {obs.shape}")
+        valid = valid.all(tuple(range(losses.ndim, valid.ndim)))
+        if mask is None or broadcasts_to(jnp.shape(mask), losses.shape):
+            self.require_valid(valid, mask)
+        if not (is_concrete(valid) and valid.all()):
+            losses = jnp.where(valid, losses, jnp.nan)
+        return losses, jnp.broadcast_to(valid, losses.shape)
+
+    def _filled(self, usable: Any) -> Any:
+        """The values with harmless ones in the gaps, because a masked NaN spoils a gradient."""
+        obs, support = self.values, self.support
+        xp = namespace(obs, usable, support)
+        if xp is np and usable.all():
+            return obs
+        if support is real:
+            # A custom loss has a domain of its own, and a real observation is sure to be in it.
+            first = xp.ravel(obs)[xp.argmax(usable)]
+            return xp.where(usable, obs, xp.where(usable.any(), first, 1))
+        with jax.ensure_compile_time_eval():
+            filler = xp.asarray(support.feasible_like(obs))
+        return xp.where(usable.reshape(usable.shape + (1,) * (obs.ndim - usable.ndim)), obs, filler)
 
 
 def first_rows(flags: np.ndarray) -> str:
@@ -46,7 +98,7 @@ def first_rows(flags: np.ndarray) -> str:
 
 
 def refuse_observations(name: str, obs: np.ndarray, bad: np.ndarray, support: str) -> NoReturn:
-    if not np.isfinite(obs).all() and not np.isfinite(_flagged(obs, bad)).all():
+    if not np.isfinite(obs[bad] if obs.shape[: bad.ndim] == bad.shape else obs).all():
         raise ValueError(
             f"Site '{name}' observes NaN or infinity in {first_rows(bad)}. Drop those rows, or "
             "leave them out with numpyro.handlers.mask(mask=np.isfinite(obs))."
@@ -55,18 +107,6 @@ def refuse_observations(name: str, obs: np.ndarray, bad: np.ndarray, support: st
         f"Site '{name}' observes values outside its support, {support}, in {first_rows(bad)}. "
         "Recode the data, or choose a loss or distribution that suits them."
     )
-
-
-def _flagged(obs: np.ndarray, bad: np.ndarray) -> np.ndarray:
-    return obs[bad] if obs.shape[: bad.ndim] == bad.shape else obs
-
-
-def check_observations(name: str, obs: Any, valid: Any, mask: Any, support: Constraint) -> None:
-    """Raise at once where the values are known. Traced ones are left to `Target`'s checks."""
-    if is_concrete(valid, mask):
-        bad = ~np.asarray(valid) & (True if mask is None else np.asarray(mask))
-        if bad.any():
-            refuse_observations(name, obs, bad, str(support))
 
 
 def refuse_shapes(name: str, what: str, shape: tuple[int, ...], other: str) -> NoReturn:
@@ -80,6 +120,18 @@ def refuse_shapes(name: str, what: str, shape: tuple[int, ...], other: str) -> N
 def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     pairs = zip(shape[::-1], full[::-1], strict=False)
     return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
+
+
+def checked_weight(name: str, weight: Any, shape: tuple[int, ...]) -> Any:
+    weight = as_observed(name, weight)
+    if not broadcasts_to(weight.shape, shape):
+        refuse_shapes(name, "the loss", shape, f"its weight has {weight.shape}")
+    if is_concrete(weight) and (bad := ~(np.isfinite(weight) & (weight >= 0))).any():
+        raise ValueError(
+            f"The weight of site '{name}' must be finite and not negative, but is not in "
+            f"{first_rows(bad)}. To leave rows out, give them weight 0."
+        )
+    return require_fixed_weight(name, "weight", 1.0 * weight)
 
 
 def require_fixed_weight(name: str, what: str, value: Any) -> Any:

@@ -21,7 +21,7 @@ from genbayes._model import observations
 from genbayes._model.factors import Factor
 from genbayes._model.inputs.arguments import check_indexes, copy_argument
 from genbayes._model.messages import Site, is_in_scan, mask_of, notes_of, unwrap
-from genbayes._model.observations import broadcasts_to, is_concrete, refuse_shapes
+from genbayes._model.observations import Observations, broadcasts_to, is_concrete, refuse_shapes
 from genbayes._model.tempering import DataSites
 from genbayes._model.visits import Assign, Visit
 from genbayes._scoring.arrays import namespace
@@ -162,23 +162,19 @@ class Observed:
             return
         self.kind = "likelihood"
         self.label = f"log {measure(support)}"
-        batch = self.value.shape[: max(self.value.ndim - fn.event_dim, 0)]
-        if batch and not broadcasts_to(fn.batch_shape, batch):
-            other = f"its distribution or plate has {fn.batch_shape}"
-            refuse_shapes(self.name, "obs", self.value.shape, other)
         # NumPyro's own support check calls NumPy on a NumPy value, even if the bounds are traced.
         value = self.value if is_concrete(support) else jnp.asarray(self.value)
+        checked = self.value
         if isinstance(inner, Independent) and (kept := mask_of(inner.base_dist)) is not None:
             kept = jnp.reshape(kept, jnp.shape(kept) + (1,) * inner.base_dist.event_dim)
-            value = jnp.where(kept, value, support.feasible_like(value))
-            self.valid = observations.inside(value, support)
+            checked = value = jnp.where(kept, value, support.feasible_like(value))
         elif isinstance(inner, IntervalCensoredDistribution):
-            value = _finite_bounds(inner, value)
-            self.valid = observations.inside(value, support).all(-1)
-        else:
-            self.valid = observations.inside(self.value, support)
-        observations.check_observations(self.name, self.value, self.valid, self.kept, support)
-        self.losses = -fn.log_prob(value)
+            checked = value = _finite_bounds(inner, value)
+            support = constraints.independent(support, 1)
+        seen = Observations(self.name, checked, support)
+        seen.require_aligned(fn.batch_shape, "its distribution or plate has")
+        seen.require_valid(seen.valid, self.kept)
+        self.valid, self.losses = seen.valid, -fn.log_prob(value)
         if not is_concrete(self.valid, self.kept):
             self.losses = jnp.where(self.valid | ~jnp.asarray(self.mask), self.losses, jnp.nan)
 

@@ -19,6 +19,8 @@ from genbayes._model.sites import Call
 from genbayes._scoring.unnormalized import Field
 
 MAX_STORED_VALUES = 1_000_000_000
+# Up to this size an identity adjustment is nearly free, and lets `Sandwich` share compiled code.
+FREE_ADJUSTMENT_SIZE = 32
 # A quadratic form is expanded anew when its terms are this much larger than their sum.
 _MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.

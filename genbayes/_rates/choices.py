@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from genbayes._estimation.problem import Choice, Problem, Selector
+from genbayes._estimation.problem import Problem
 from genbayes._model.tempering import check_eta
+from genbayes._rates.selector import Choice, Selector
 
 _CHOICES = """\
   eta=0.5                       you know the rate
@@ -26,6 +28,20 @@ class _Fixed(Selector):
 
     def __repr__(self) -> str:
         return "fixed"
+
+    @staticmethod
+    def _origin(text: str) -> str:
+        return text
+
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        return "The rate was fixed, not chosen from the data."
+
+
+def selector_named(text: str) -> type[Selector]:
+    """The kind of selector that a saved fit names. One that is not known here says little."""
+    kinds = {kind.__name__: kind for kind in Selector.__subclasses__()} | {"fixed": _Fixed}
+    return kinds.get(text.partition("(")[0], Selector)
 
 
 def as_selector(eta: Any) -> Selector:

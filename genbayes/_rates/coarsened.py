@@ -6,7 +6,8 @@ from numbers import Real
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.problem import Choice, Problem, Selector
+from genbayes._estimation.problem import Problem
+from genbayes._rates.selector import Choice, Selector
 
 
 @dataclass(frozen=True)
@@ -33,4 +34,11 @@ class Coarsened(Selector):
         size = problem.design.num_units
         return Choice(
             self.alpha / (self.alpha + size), xr.Dataset({"alpha": self.alpha, "n": size})
+        )
+
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        return (
+            "The rate is α / (α + n), which trusts the model to the resolution of "
+            f"α = {evidence['alpha'].item():g} of its n = {evidence['n'].item()} observations."
         )

@@ -3,21 +3,21 @@
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from genbayes._dependence.fields import FieldDesign
 from genbayes._estimation.godambe import Godambe, godambe
 from genbayes._estimation.identification import identification_of
-from genbayes._estimation.problem import Choice, Problem, Selector, check_count
+from genbayes._estimation.problem import Problem
+from genbayes._model.inputs.options import check_count
 from genbayes._model.predicting.simulation import simulated_targets
 from genbayes._model.target import Target, Weighting
-from genbayes._sampling.keys import new_seed
-from genbayes._sampling.nuts.chains import Chains, Draws
-from genbayes._sampling.nuts.engine import Sampler
-from genbayes._sampling.reweighting import effective_size, relative_weights
+from genbayes._rates.selector import Chart, Choice, Selector
+from genbayes._sampling.engine import Draws, Engine
+from genbayes._sampling.seeds import new_seed
+from genbayes._scoring.importance import effective_size, relative_weights
 
 MAX_WEIGHTS = 100_000_000
 _POOL_DRAWS = 4000
@@ -98,6 +98,27 @@ class Coverage(Selector):
         )
         return Choice(information.eta * 2**low, evidence)
 
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        return (
+            f"The data were resampled {evidence.replicates} times, and η was tuned until "
+            f"{100 * evidence.level:.4g}% intervals held the estimate that often, on average over "
+            "the parameters."
+        )
+
+    @staticmethod
+    def _chart(eta: float, evidence: xr.Dataset) -> Chart:
+        coverage = evidence["coverage"].to_series()
+        return Chart(
+            "Bootstrap coverage against the learning rate",
+            "bootstrap coverage",
+            "The coverage at each rate that was tried, with two Monte Carlo errors. The grey line "
+            "is the aim.",
+            coverage,
+            (coverage * (1 - coverage) / evidence.replicates) ** 0.5,
+            evidence.level,
+        )
+
 
 class _Sample(NamedTuple):
     """Draws, reduced to what reweighting them to a replicate at another rate needs."""
@@ -118,14 +139,14 @@ def _totals(target: Target, draws: Draws, weights: np.ndarray) -> np.ndarray:
 
 
 def _sample_replicate(
-    eta: float, estimate: np.ndarray, near: Chains, task: tuple[Sampler, np.ndarray, int]
+    eta: float, estimate: np.ndarray, near: Any, task: tuple[Engine, np.ndarray, int]
 ) -> _Sample:
-    sampler, weights, seed = task
+    engine, weights, seed = task
     rng = np.random.default_rng(seed)
-    draws = sampler.sample(
+    draws = engine.refit(
         Weighting(eta * weights), rng, num_samples=_OWN_DRAWS, num_warmup=60, near=near
     )
-    loss = _totals(sampler.target, draws, weights)
+    loss = _totals(engine.target, draws, weights)
     return _Sample(eta, 1.0 * (draws.flat < estimate), loss, loss[:, None])
 
 
@@ -140,23 +161,22 @@ class _Bootstrap:
         self, problem: Problem, information: Godambe, count: int, rng: np.random.Generator
     ) -> None:
         self.problem, self.information, self.rng = problem, information, rng
-        self.is_simulated = isinstance(problem.design, FieldDesign)
-        if self.is_simulated:
+        if problem.design.is_simulated:
             self.targets = simulated_targets(problem.target, information.z, count, rng)
             self.weights = np.broadcast_to(problem.design.counts, (count, problem.target.num_rows))
         else:
             self.targets = [problem.target] * count
             self.weights = 1.0 * problem.design.resample(rng, count, information.gradients)
-        self.pools: dict[int, tuple[_Sample, Chains]] = {}
+        self.pools: dict[int, tuple[_Sample, Any]] = {}
         self.own: dict[int, _Sample] = {}
 
-    def _pool(self, power: int) -> tuple[_Sample, Chains]:
+    def _pool(self, power: int) -> tuple[_Sample, Any]:
         if power not in self.pools:
             problem, eta = self.problem, self.information.eta * 2.0**power
-            draws = problem.sampler.sample(
+            draws = problem.engine.sample(
                 problem.at(eta), self.rng, num_samples=_POOL_DRAWS // 4, num_chains=4
             )
-            if self.is_simulated:
+            if problem.design.is_simulated:
                 losses = np.column_stack(
                     [_totals(t, draws, problem.design.counts) for t in self.targets]
                 )
@@ -164,12 +184,12 @@ class _Bootstrap:
                 losses = _totals(problem.target, draws, self.weights)
             drawn = _totals(problem.target, draws, problem.design.counts)
             is_below = 1.0 * (draws.flat < self.information.z)
-            self.pools[power] = _Sample(eta, is_below, drawn, losses), draws.ensemble
+            self.pools[power] = _Sample(eta, is_below, drawn, losses), draws.warm_start
         return self.pools[power]
 
     def mass_below_estimate(self, power: float) -> np.ndarray:
         """Each replicate's posterior distribution functions at the estimate, at η₀ · 2^power."""
-        eta, sampler = self.information.eta * 2**power, self.problem.sampler
+        eta, engine = self.information.eta * 2**power, self.problem.engine
         pool, near = self._pool(int(np.floor(power + 0.5)) - 1)
         below, effective = pool.reweighted(eta)
         failed = np.flatnonzero(effective < _MIN_EFFECTIVE).tolist()
@@ -182,13 +202,11 @@ class _Bootstrap:
             )
 
         missing = [index for index in failed if not is_served(index)]
-        tasks = [
-            (sampler.on(self.targets[i]), self.weights[i], new_seed(self.rng)) for i in missing
-        ]
+        tasks = [(engine.on(self.targets[i]), self.weights[i], new_seed(self.rng)) for i in missing]
         lower = eta / (1 + 1 / np.sqrt(self.problem.target.size))
-        draw = partial(_sample_replicate, lower, self.information.z, near._replace(mode=None))
+        draw = partial(_sample_replicate, lower, self.information.z, near)
         self.own.update(
-            zip(missing, sampler.workers.map(draw, tasks, label="Bootstrap"), strict=True)
+            zip(missing, engine.workers.map(draw, tasks, label="Bootstrap"), strict=True)
         )
         for index in failed:
             below[index] = self.own[index].reweighted(eta)[0][0]

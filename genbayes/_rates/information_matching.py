@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+import xarray as xr
 
 from genbayes._estimation.godambe import godambe, require_full_rank
 from genbayes._estimation.identification import identification_of
 from genbayes._estimation.pilot import pilot
-from genbayes._estimation.problem import Choice, Problem, Selector, check_option
+from genbayes._estimation.problem import Problem
+from genbayes._model.inputs.options import check_option
+from genbayes._rates.selector import Chart, Choice, Selector
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,27 @@ class InformationMatching(Selector):
         precision = np.linalg.inv(information.covariance)
         return Choice(np.trace(precision) / np.trace(evidence["sensitivity"].values), evidence)
 
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        return (
+            "This one rate gives the posterior the sampling spread of the estimate, on average "
+            "over the parameters."
+        )
+
+    @staticmethod
+    def _chart(eta: float, evidence: xr.Dataset) -> Chart:
+        if "variability_ratio" in evidence:
+            own_rates = 1 / evidence["variability_ratio"].to_series()
+        else:
+            at_rate_one = np.diag(np.linalg.inv(evidence["sensitivity"].values))
+            own_rates = at_rate_one / evidence["std_error"].to_series() ** 2
+        caption = (
+            "The dashed line is the chosen rate. A parameter to the left of it comes out too "
+            "narrow, and one to the right too wide; gb.Sandwich() corrects each."
+        )
+        label = "the rate that suits each parameter"
+        return Chart(label.capitalize(), label, caption, own_rates, reference=eta)
+
 
 def matched(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
     """The invariant rate, at the loss's minimum if it has one, and otherwise over pilot draws."""
@@ -53,4 +77,4 @@ def matched(problem: Problem, rng: np.random.Generator, *, roughly: bool = False
         information = godambe(problem, identification, rng)
         return Choice(information.eta, information.evidence(names))
     found = pilot(problem, rng, roughly=roughly)
-    return Choice(found.eta, found.evidence(names), near=found.draws.ensemble)
+    return Choice(found.eta, found.evidence(names), near=found.draws.warm_start)

@@ -7,11 +7,13 @@ from itertools import islice
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.problem import Choice, Problem, Selector, check_count, check_option
+from genbayes._estimation.problem import Problem
+from genbayes._model.inputs.options import check_count, check_option
 from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.information_matching import matched
+from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._rates.sequential import Pass, checked_sequence
-from genbayes._sampling.keys import new_seed
+from genbayes._sampling.seeds import new_seed
 
 MAX_GRID = 200
 MAX_SHUFFLES = 100
@@ -143,7 +145,7 @@ class SafeBayes(Selector):
         grid = self._grid(problem, rng)
         sequence = replace(sequence, nat=one_nat(problem.target, grid.max()))
         passes = [Pass(eta, order, new_seed(rng)) for eta in grid for order in orders]
-        found = problem.sampler.workers.map(sequence.run, passes, label="Safe-Bayes")
+        found = problem.engine.workers.map(sequence.run, passes, label="Safe-Bayes")
         costs = [found[index : index + len(orders)] for index in range(0, len(found), len(orders))]
 
         is_scored = ~_noise(costs, grid, sequence.nat)
@@ -175,6 +177,26 @@ class SafeBayes(Selector):
             },
         )
         return Choice(eta, evidence, tuple(notices))
+
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        return (
+            f"Safe-Bayes predicted each row from the rows before it, at {evidence.sizes['eta']} "
+            f"rate{'s' * (evidence.sizes['eta'] > 1)}, and took the rate with the least total "
+            "loss. It aims at prediction, and promises nothing about the coverage of intervals."
+        )
+
+    @staticmethod
+    def _chart(eta: float, evidence: xr.Dataset) -> Chart:
+        finite = evidence.where(np.isfinite(evidence["loss"])).sortby("eta").to_dataframe()
+        return Chart(
+            "Total loss against the learning rate",
+            "total loss, above the least",
+            "Lower is better. Bars are two Monte Carlo errors: the choice between rates whose bars "
+            "overlap is a toss-up.",
+            finite["loss"] - finite["loss"].min(),
+            finite["mcse"],
+        )
 
     def _on_noise(self, is_scored: np.ndarray, unit: str) -> list[str]:
         """A notice if the steps that were left out are many, or are in the totals after all."""

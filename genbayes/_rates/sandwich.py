@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+import xarray as xr
 
 from genbayes._estimation.godambe import godambe, require_full_rank
 from genbayes._estimation.identification import Identification, identification_of
 from genbayes._estimation.pilot import pilot, spaced
-from genbayes._estimation.problem import Choice, Problem, Selector
-from genbayes._model.target import CurvatureAdjustment
-from genbayes._sampling.nuts.kernel import FREE_ADJUSTMENT_SIZE
+from genbayes._estimation.problem import Problem
+from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment
+from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum, secant_curvature
 
 _SQUARE = ("parameter", "other_parameter")
@@ -38,6 +39,11 @@ class Sandwich(Selector):
     Sandwich()
     """
 
+    _width_advice = (
+        "Sandwich could not mend this; eta=gb.Coverage() does not assume a normal shape."
+    )
+    _is_one_rate = False
+
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         identification = identification_of(problem)
         if not identification.is_regular:
@@ -58,6 +64,25 @@ class Sandwich(Selector):
             adjustment = CurvatureAdjustment(information.z, inner, basis=(root, inverse))
         return Choice(eta, evidence, notices, adjustment)
 
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        return (
+            "Sandwich chose η to match the sampling spread of the estimate on average, and then "
+            "stretched the loss round its minimum to match it in each direction. The prior is "
+            "untouched."
+        )
+
+    @staticmethod
+    def _chart(eta: float, evidence: xr.Dataset) -> Chart:
+        return Chart(
+            "The widening of each parameter",
+            "adjusted sd ÷ sd at η alone",
+            "How much the stretch widened each parameter, the most extreme first. Far from 1, no "
+            "single rate would have served.",
+            evidence["widening"].to_series(),
+            reference=1,
+        )
+
 
 def _in_hierarchy(
     problem: Problem, identification: Identification, rng: np.random.Generator
@@ -76,10 +101,10 @@ def _in_hierarchy(
         )
     if not block.any():
         evidence["widening"] = ("parameter", np.ones(target.size))
-        return Choice(eta, evidence, tuple(notices), near=found.draws.ensemble)
+        return Choice(eta, evidence, tuple(notices), near=found.draws.warm_start)
 
-    draws = problem.sampler.sample(
-        problem.at(eta), rng, num_samples=500, num_chains=4, near=found.draws.ensemble
+    draws = problem.engine.sample(
+        problem.at(eta), rng, num_samples=500, num_chains=4, near=found.draws.warm_start
     )
     covariance = np.atleast_2d(np.cov(draws.flat.T))
     root = np.linalg.cholesky(covariance[np.ix_(block, block)])
@@ -111,4 +136,4 @@ def _in_hierarchy(
     evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
     evidence["adjustment"] = (_SQUARE, matrix)
     evidence = evidence.assign_coords(other_parameter=target.names)
-    return Choice(eta, evidence, tuple(notices), adjustment, draws.ensemble)
+    return Choice(eta, evidence, tuple(notices), adjustment, draws.warm_start)

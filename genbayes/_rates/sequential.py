@@ -19,10 +19,8 @@ from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Weighting
 from genbayes._model.weights import mean_weights
 from genbayes._rates.costs import Costs
-from genbayes._sampling.nuts.adaptation import rewhiten
-from genbayes._sampling.nuts.chains import Chains
-from genbayes._sampling.nuts.kernel import Chain, ChainDraws, joined
-from genbayes._sampling.reweighting import effective_size, relative_weights
+from genbayes._sampling.engine import Follower, Run
+from genbayes._scoring.importance import effective_size, relative_weights
 
 _BATCHES = 16
 _PASS_DRAWS = 2048
@@ -34,14 +32,6 @@ _KNOT_ROWS = 20_000
 # A mean rests on a few draws if fewer than this, in effect, make up its spread. Of 256 draws, a
 # normal loss has about 160, a squared error 100, and a lognormal one with a log sd of 3 about 10.
 _FEW_DRAWS = 16
-# On few rows a vague prior lets a chain wander to where the loss is only rounding error, as for a
-# negative binomial of shape e³⁶, and it sticks there. Then it starts afresh, but only so often in
-# a pass, in case the posterior is just hard.
-_MAX_RESTARTS = 4
-# A whitened chain has stalled if even the longest usual path of such steps crosses under one sd,
-_SHORTEST_STEP = 1e-3
-# or if it stays put for this many draws running, which a healthy one all but never does.
-_LONGEST_STAY = 32
 
 
 class Pass(NamedTuple):
@@ -66,16 +56,16 @@ def _jackknife_weights(count: int) -> np.ndarray:
     return 1.0 * (batch != np.arange(-1, _BATCHES)[:, None])
 
 
-def _controlled(kept: np.ndarray, path: ChainDraws) -> np.ndarray:
+def _controlled(kept: np.ndarray, run: Run) -> np.ndarray:
     """The jackknife's weights, with control variates.
 
-    The gradient of the energy has mean 0, so weights that give it mean 0 in the sample too remove
-    most of the noise in a posterior mean. A wall in the support would void that, and diverges.
+    The run's controls have mean 0, so weights that give them mean 0 in the sample too remove most
+    of the noise in a posterior mean.
     """
-    count, size = path.gradient.shape
-    if count < 12 * size or path.statistics["diverging"].any():
+    count, size = run.z.shape
+    if run.controls is None or count < 12 * size:
         return kept
-    controls = np.column_stack([np.ones(count), path.gradient])
+    controls = np.column_stack([np.ones(count), run.controls])
     moments = (kept[:, None] * controls.T) @ controls
     inverse = np.linalg.inv(moments + 1e-9 * np.eye(size + 1))
     return kept * (inverse[:, 0] @ controls.T)
@@ -119,7 +109,7 @@ class Sequence:
 
     @cached_property
     def _mean_weights(self) -> Callable[[sparse.csr_array], np.ndarray]:
-        return mean_weights(self.problem.target, self.problem.sampler.starts[0])
+        return mean_weights(self.problem.target, self.problem.starts.points[0])
 
     def _losses(self, points: np.ndarray, steps: sparse.csr_array) -> np.ndarray:
         """The loss of each step, with shape (points, steps)."""
@@ -164,11 +154,11 @@ class Sequence:
             return self._losses_at_means(z, controlled, block, means, few), few
         return means, few
 
-    def _costs(self, path: ChainDraws, blocks: Iterable[_Block]) -> Costs:
+    def _costs(self, run: Run, blocks: Iterable[_Block]) -> Costs:
         """A segment's costs, with the bias and the errors that a jackknife over batches finds."""
-        plain = _jackknife_weights(len(path.z))
-        controlled = _controlled(plain, path)
-        found = [self._estimates(path.z, plain, controlled, block) for block in blocks]
+        plain = _jackknife_weights(len(run.z))
+        controlled = _controlled(plain, run)
+        found = [self._estimates(run.z, plain, controlled, block) for block in blocks]
         estimates, few = (np.hstack(parts) for parts in zip(*found, strict=True))
         return Costs.from_jackknife(estimates, few, self.nat)
 
@@ -180,9 +170,9 @@ class Sequence:
             before, seen = np.hsplit(np.cumsum(np.hstack([seen, terms]), 1), [-1])
             yield _Block(block, relative_weights(-eta * before), terms)
 
-    def _wanted_draws(self, path: ChainDraws, losses: np.ndarray, length: int, scored: int) -> int:
+    def _wanted_draws(self, run: Run, losses: np.ndarray, length: int, scored: int) -> int:
         """How many draws a segment of `length` steps deserves. Errors of short ones average out."""
-        independent_batches = 4 * _BATCHES * _autocorrelation_time(path)
+        independent_batches = 4 * _BATCHES * run.autocorrelation_time
         wanted = max(
             _PASS_DRAWS * length / scored, min(independent_batches, 64 * length, _PASS_DRAWS)
         )
@@ -192,68 +182,43 @@ class Sequence:
             wanted = max(wanted, min(len(losses) * 100 / max(float(useful), 1), _MAX_DRAWS))
         return int(wanted)
 
-    def _segment(
-        self,
-        one: Pass,
-        done: int,
-        weighting: Weighting,
-        ensemble: Chains,
-        rng: np.random.Generator,
-    ) -> tuple[ChainDraws, np.ndarray, Costs]:
-        """Draws after `done` steps, the costs within their reach, and their weights after."""
-        sampler, total = self.problem.sampler, one.steps.shape[0]
+    def _segment(self, one: Pass, done: int, chain: Follower) -> tuple[np.ndarray, Costs]:
+        """The costs that draws after `done` steps can reach, and those draws' weights after."""
+        total = one.steps.shape[0]
         ahead = one.steps[done : min(done + max(done, 32), total)]
         # On large data the reach is found to the nearest run of steps.
         count = ahead.shape[0]
         stride = -(-count // _BLOCK)
         runs = membership(np.arange(count) // stride, np.ones(count), -(-count // stride)) @ ahead
-        paths, terms, wanted = [], np.zeros((0, runs.shape[0])), self.min_draws
+        terms, wanted = np.zeros((0, runs.shape[0])), self.min_draws
         while wanted > 1.2 * len(terms):
-            ensemble, more = sampler.advance(weighting, ensemble, wanted - len(terms), rng)
-            paths += more
-            path = joined(paths)
-            terms = np.vstack([terms, self._losses(more[0].z, runs)])
+            run = chain.draw(wanted - len(terms))
+            terms = np.vstack([terms, self._losses(run.z[len(terms) :], runs)])
             weights = relative_weights(-one.eta * np.cumsum(np.pad(terms, [(0, 0), (1, 0)]), 1))
             reach = int(np.argmax([*(effective_size(weights[:, :-1]) < len(terms) / 2), True]))
             length = min(reach * stride, count)
-            wanted = self._wanted_draws(path, terms, length, total - self.start)
-        sampler.check_stayed(weighting, path.z, path.statistics)
+            wanted = self._wanted_draws(run, terms, length, total - self.start)
         blocks: Iterable[_Block] = [_Block(ahead[:length], weights[:, :reach], terms[:, :reach])]
         if stride > 1:
-            blocks = self._blocks(path.z, one.eta, ahead[:length])
-        return path, weights[:, reach], self._costs(path, blocks)
-
-    def _afresh(self, weighting: Weighting, rng: np.random.Generator) -> Chains:
-        sampler = self.problem.sampler
-        return sampler.warm(weighting, sampler.start(weighting, 1, rng), 200, rng)
+            blocks = self._blocks(run.z, one.eta, ahead[:length])
+        return weights[:, reach], self._costs(run, blocks)
 
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
-        sampler, rng = self.problem.sampler, np.random.default_rng(one.seed)
-        done, segments, restarts = self.start, [], _MAX_RESTARTS
-        weighting = Weighting(one.eta * one.steps[:done].sum(0))
-        ensemble = self._afresh(weighting, rng)
+        def posterior_after(steps: int) -> Weighting:
+            return Weighting(one.eta * one.steps[:steps].sum(0))
+
+        done, segments = self.start, []
+        chain = self.problem.engine.follow(posterior_after(done), np.random.default_rng(one.seed))
         while True:
-            if restarts and ensemble.chains[0].step_size < _SHORTEST_STEP:
-                ensemble, restarts = self._afresh(weighting, rng), restarts - 1
-                continue
-            path, weights, costs = self._segment(one, done, weighting, ensemble, rng)
-            if restarts and _longest_stay(path) >= _LONGEST_STAY:
-                ensemble, restarts = self._afresh(weighting, rng), restarts - 1
+            weights, costs = self._segment(one, done, chain)
+            if chain.has_restarted():
                 continue
             segments.append(costs)
             done += len(costs.pointwise)
             if done == one.steps.shape[0]:
                 return Costs.joined(segments)
-
-            weighting = Weighting(one.eta * one.steps[:done].sum(0))
-            chances = weights + 1e-300
-            z = path.z[rng.choice(len(chances), p=chances / chances.sum())]
-            moved = ensemble._replace(chains=[Chain(z, path.end.step_size)], mode=None)
-            ensemble = rewhiten(moved, [path])
-            # One surprising row can change the posterior's shape as well as its place.
-            is_close = effective_size(weights) > len(weights) / 20
-            ensemble = sampler.warm(weighting, ensemble, 16 if is_close else 80, rng)
+            chain.move(posterior_after(done), weights)
 
 
 def checked_sequence(
@@ -265,21 +230,5 @@ def checked_sequence(
             f"{steps.shape[0]}. Pass a smaller start=, or fix eta."
         )
     problem.require_separate_rows(verb)
-    check_refits(
-        problem, has_private_latents(problem, steps, problem.sampler.starts[0]).sum(), verb
-    )
+    check_refits(problem, has_private_latents(problem, steps, problem.starts.points[0]).sum(), verb)
     return Sequence(problem, variant, start)
-
-
-def _longest_stay(path: ChainDraws) -> int:
-    """The most draws in a row that are at one point."""
-    moves = np.flatnonzero(np.any(path.z[1:] != path.z[:-1], axis=1))
-    return int(np.diff(moves, prepend=-1, append=len(path.z) - 1).max())
-
-
-def _autocorrelation_time(path: ChainDraws) -> float:
-    """Of the slowest coordinate or of the energy, from the first autocorrelation."""
-    series = np.column_stack([path.u, path.statistics["potential_energy"]])
-    series = series - series.mean(0)
-    rho = np.max(np.sum(series[1:] * series[:-1], 0) / (np.sum(series**2, 0) + 1e-300))
-    return (1 + rho) / (1 - rho)

@@ -7,12 +7,9 @@ import numpy as np
 import xarray as xr
 
 from genbayes._checks.record import Posterior, Record
-from genbayes._dependence import Design
 from genbayes._model.target import MAX_STORED_VALUES, Target
 from genbayes._reporting.labels import as_labels
 from genbayes._reporting.names import SAMPLE_DIMS, distinct, exported_names
-
-_STATISTIC_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
 
 
 def axis_names(
@@ -42,13 +39,6 @@ def axis_labels(names: Mapping[str, list[str]], coords: Mapping[str, Any]) -> di
     return {axis: as_labels(labels) for axis, labels in coords.items() if axis in used}
 
 
-def observed_data(posterior: Posterior) -> dict[str, np.ndarray]:
-    """What each data site observed, masked entries included. A bare factor observes nothing."""
-    target = posterior.problem.target
-    found = zip(target.sites, target.once("observed", posterior.draws.flat[0]), strict=True)
-    return {site.name: np.asarray(values) for site, (values, _, _) in found if values.size}
-
-
 class Export:
     """A fit's arrays under the names that they have in ArviZ and in a saved file."""
 
@@ -63,7 +53,7 @@ class Export:
         return {name: self.record.coords.get(axis, np.arange(size)) for name, axis, size in axes}
 
     def _sample_coords(self) -> dict[str, np.ndarray]:
-        sizes = self.record.statistics["diverging"].shape
+        sizes = self.record.shape
         return dict(zip(SAMPLE_DIMS, map(np.arange, sizes), strict=True))
 
     def _dataset(self, arrays: dict[str, np.ndarray], leading: dict[str, np.ndarray]) -> xr.Dataset:
@@ -73,13 +63,11 @@ class Export:
 
     def groups(self) -> dict[str, xr.Dataset]:
         record, leading = self.record, self._sample_coords()
-        statistics = {_STATISTIC_NAMES.get(name, name): x for name, x in record.statistics.items()}
-        statistics["lp"] = -statistics.pop("potential_energy")
         posterior = self._dataset(record.samples, leading)
         return {
             "posterior": posterior.assign_attrs(inference_library="genbayes", eta=record.eta),
             "sample_stats": xr.Dataset(
-                {n: (SAMPLE_DIMS, x) for n, x in statistics.items()}, leading
+                {n: (SAMPLE_DIMS, x) for n, x in record.statistics.items()}, leading
             ),
             **({"observed_data": self._dataset(self.observed, {})} if self.observed else {}),
         }
@@ -102,8 +90,7 @@ class Export:
         is_bayes = (
             target.is_likelihood and self.record.eta == 1 and posterior.weighting.adjustment is None
         )
-        is_plain = type(design) is Design and not posterior.has_counts
-        is_right = is_bayes and is_plain and not target.is_scaled
+        is_right = is_bayes and design.is_plain and not target.is_scaled
         group, sign = ("log_likelihood", -1) if is_right else ("loss", 1)
 
         blocks, variables = posterior.row_blocks(), {}
@@ -117,14 +104,6 @@ class Export:
             kept = design.counts[rows.start : rows.stop] > 0
             variables[name] = array if kept.all() else array[..., kept]
         return {group: xr.Dataset(variables)}
-
-
-def statistics_from(sample_stats: xr.Dataset) -> dict[str, np.ndarray]:
-    """The sampler's statistics under NumPyro's names again."""
-    own = {theirs: ours for ours, theirs in _STATISTIC_NAMES.items()}
-    statistics = {own.get(str(name), str(name)): x.values for name, x in sample_stats.items()}
-    statistics["potential_energy"] = -statistics.pop("lp")
-    return statistics
 
 
 def as_installed_arviz(groups: dict[str, xr.Dataset]) -> Any:

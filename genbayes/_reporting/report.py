@@ -14,17 +14,15 @@ import pandas as pd
 import xarray as xr
 
 from genbayes._checks import convergence
+from genbayes._checks.findings import Findings
 from genbayes._checks.power_scaling import SENSITIVE
 from genbayes._reporting import wording
 from genbayes._reporting.figures import canvas, checks, draws, rate
 from genbayes._reporting.ordering import most_sensitive, worst_first
-from genbayes._sampling.nuts.health import MIN_BFMI, bfmi
 
 if TYPE_CHECKING:
     from jinja2 import Environment
     from matplotlib.figure import Figure
-
-    from genbayes._fit import Fit
 
 _WORST_ESTIMATES = 20
 _SCALAR_ESTIMATES = 10
@@ -70,20 +68,19 @@ def _templates() -> Environment:
     environment.globals |= {
         "MAX_R_HAT": convergence.MAX_R_HAT,
         "MIN_ESS": convergence.MIN_ESS,
-        "MIN_BFMI": MIN_BFMI,
         "SENSITIVE": SENSITIVE,
     }
     return environment
 
 
-def _image(draw: Callable[[Fit], Figure], fit: Fit) -> str | None:
+def _image(draw: Callable[[Findings], Figure], findings: Findings) -> str | None:
     """The figure as a data URL, or None if it does not apply. In an `img`, SVG can run nothing."""
     import matplotlib.pyplot as plt
 
     with plt.ioff(), plt.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         try:
-            figure = draw(fit)
+            figure = draw(findings)
         except canvas.NotApplicable:
             return None
         plt.close(figure)
@@ -100,30 +97,14 @@ def _selected(summary: pd.DataFrame, sites: list[str]) -> pd.DataFrame:
     return pd.concat([ranked[:_WORST_ESTIMATES], rest[rest.index.isin(sites)][:_SCALAR_ESTIMATES]])
 
 
-def _overview(fit: Fit) -> dict[str, Any]:
-    summary = fit.summary()
+def _overview(findings: Findings) -> dict[str, Any]:
+    summary = findings.summary()
     return {
-        "description": wording.description(fit._record),
-        "notices": fit.notices,
-        "verdict": wording.verdict(fit.notices, fit._width),
+        "description": wording.description(findings.record),
+        "notices": findings.notices,
+        "verdict": wording.verdict(findings),
         "summary": summary,
-        "shown": _selected(summary, list(fit._record.samples)),
-    }
-
-
-def _health(fit: Fit) -> dict[str, Any]:
-    statistics, table = fit._record.statistics, fit._table
-    by_chain = {
-        "divergences": statistics["diverging"].sum(1),
-        "bfmi": bfmi(statistics["energy"]),
-        "acceptance": statistics["accept_prob"].mean(1),
-        "steps": statistics["num_steps"].mean(1),
-    }
-    return {
-        "chains": pd.DataFrame(by_chain),
-        "parameters": len(table),
-        "r_hat": table["r_hat"].max(),
-        "ess": table[["ess_bulk", "ess_tail"]].min().min(),
+        "shown": _selected(summary, list(findings.record.samples)),
     }
 
 
@@ -138,29 +119,31 @@ def _predictive_table(replicates: xr.Dataset) -> list[dict[str, Any]]:
     return rows
 
 
-def page(fit: Fit) -> str:
-    images = {draw.__name__: _image(draw, fit) for draw in _FIGURES}
-    scaled, replicates = fit._check("power_scaling"), fit._check("replicates")
+def page(findings: Findings) -> str:
+    record = findings.record
+    images = {draw.__name__: _image(draw, findings) for draw in _FIGURES}
+    scaled, replicates = findings.check("power_scaling"), findings.check("replicates")
     return (
         _templates()
         .get_template("report.html")
         .render(
-            **_overview(fit),
-            record=fit._record,
-            selector=fit._record.rate.partition("(")[0],
+            **_overview(findings),
+            record=record,
+            explanation=record.selector._explanation(record.selection),
+            chart=record.selector._chart(record.eta, record.selection),
             images=images,
             most_listed=_LISTED_ESTIMATES,
-            health=_health(fit),
-            width=fit._width,
+            health=findings.health,
+            table=findings.table,
             sensitive=most_sensitive(scaled) if images["sensitivity"] else None,
-            influence=fit._check("influence"),
+            influence=findings.check("influence"),
             replicates=replicates,
             predicted=_predictive_table(replicates) if images["predictive"] else None,
             most_rows=_SHOWN_ROWS,
-            versions=fit._versions,
+            versions=findings.source.versions,
         )
     )
 
 
-def notebook_display(fit: Fit) -> str:
-    return _templates().get_template("notebook.html").render(_overview(fit))
+def notebook_display(findings: Findings) -> str:
+    return _templates().get_template("notebook.html").render(_overview(findings))

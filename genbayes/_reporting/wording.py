@@ -1,8 +1,13 @@
-"""The phrases that the printed fit, the notebook and the report share."""
+"""A fit as text, and the phrases that the notebook and the report share with it."""
 
-import xarray as xr
+import textwrap
 
+from genbayes._checks.findings import Findings
 from genbayes._checks.record import Record
+
+_PRINTED_ROWS = 40
+_LINE_WIDTH = 88
+_FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}"}
 
 
 def counted(count: int, noun: str) -> str:
@@ -11,17 +16,26 @@ def counted(count: int, noun: str) -> str:
 
 def description(record: Record) -> list[str]:
     """What was fitted, at what rate, and with how many draws."""
-    chains, draws = record.statistics["diverging"].shape
+    chains, draws = record.shape
     return [
         f"Fit of {record.model}, a {record.kind} on {record.rows}",
-        f"eta = {record.eta:.4g}, {'fixed' if record.rate == 'fixed' else f'from {record.rate}'}",
+        f"eta = {record.eta:.4g}, {record.selector._origin(record.rate)}",
         f"{counted(chains, 'chain')} of {counted(draws, 'draw')}",
     ]
 
 
-def verdict(notices: list[str], width: xr.Dataset) -> str:
-    if notices:
+def verdict(findings: Findings) -> str:
+    if notices := findings.notices:
         return f"Verdict: {counted(len(notices), 'notice')} to read before you use this fit."
-    if not width:
+    if not findings.check("width"):
         return "Verdict: the sampler shows no problem, but the widths could not be checked."
-    return "Verdict: sound. R-hat, ESS, divergences, energy and the width check show no problem."
+    checks = ", ".join(["R-hat", "ESS", *findings.health.checks])
+    return f"Verdict: sound. {checks} and the width check show no problem."
+
+
+def printout(findings: Findings) -> str:
+    shown = findings.summary().drop(columns=["50%", "mcse_mean"])
+    formats = {column: _FORMATS.get(column, "{:.4g}").format for column in shown}
+    table = shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)
+    items = [textwrap.fill(f"- {n}", _LINE_WIDTH, subsequent_indent="  ") for n in findings.notices]
+    return "\n".join([*description(findings.record), "", table, "", verdict(findings), *items])

@@ -86,6 +86,10 @@ class Workers:
     progress_bar: bool = False
 
     def __post_init__(self) -> None:
+        if self.executor is not None and not hasattr(self.executor, "submit"):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, not {self.executor!r}."
+            )
         # The standard pool is refused before it forks. Any other is refused by its first task.
         context = getattr(self.executor, "_mp_context", None)
         if context is not None and context.get_start_method() == "fork":

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from genbayes._dependence import Dependence
+from genbayes._dependence.design import Dependence
 from genbayes._estimation.godambe import godambe, require_full_rank
 from genbayes._estimation.identification import identification_of
 from genbayes._estimation.minimum import fine_step
 from genbayes._model.target import entry_names
-from genbayes._sampling.keys import seed_of
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.search.whitening import inverse_of
-from genbayes._verbs.preparation import prepare
+from genbayes._sampling.seeds import seed_of
+from genbayes._verbs.preparation import Request, minimisation_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,17 +81,10 @@ def estimate(
     mean       2.0    0.57735
     """
     rng = np.random.default_rng(seed_of(rng_key))
-    problem = prepare(
-        model,
-        model_args,
-        rng,
-        model_kwargs=model_kwargs,
-        data_sites=data_sites,
-        dependence=dependence,
-        counts=counts,
-        init_strategy=init_strategy,
-        num_draws=0,
+    request = Request(
+        model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy
     )
+    problem = minimisation_of(request, rng)
     target = problem.target
     information = godambe(problem, identification_of(problem), rng)
     require_full_rank(problem, information.whitened)

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from genbayes._checks.findings import Findings
 from genbayes._checks.record import Posterior, Record
-from genbayes._dependence import Dependence
-from genbayes._estimation.problem import Selector, check_count
+from genbayes._dependence.design import Dependence
 from genbayes._fit import Fit
+from genbayes._model.inputs.options import check_count
 from genbayes._rates.choices import as_selector
+from genbayes._rates.selector import Selector
 from genbayes._reporting.conversion import axis_labels, axis_names
-from genbayes._sampling.keys import seed_of
+from genbayes._sampling.choices import Options
 from genbayes._sampling.numerics import numerics
+from genbayes._sampling.seeds import seed_of
 from genbayes._sampling.workers import Interrupted, Workers
-from genbayes._verbs.preparation import prepare
+from genbayes._verbs.preparation import Request, problem_of
 
 
 @numerics()
@@ -110,30 +113,21 @@ def fit(
     check_count("num_chains", num_chains, 1, 1024)
     seed = seed_of(rng_key)
     starting, choosing, sampling = np.random.default_rng(seed).spawn(3)
-    problem = prepare(
-        model,
-        model_args,
-        starting,
-        model_kwargs=model_kwargs,
-        data_sites=data_sites,
-        dependence=dependence,
-        counts=counts,
-        init_strategy=init_strategy,
-        num_draws=num_chains * num_samples,
-        num_starts=max(num_chains, 4),
-        progress_bar=progress_bar,
-        executor=executor,
-        target_accept_prob=target_accept_prob,
-        max_tree_depth=max_tree_depth,
-        dense_mass=dense_mass,
+    request = Request(
+        model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy
     )
+    workers, options = (
+        Workers(executor, progress_bar),
+        Options(target_accept_prob, max_tree_depth, dense_mass),
+    )
+    problem = problem_of(request, starting, workers, options, num_chains, num_samples)
     target = problem.target
     axes = axis_names(target, dims or {}, coords or {})
     labels = axis_labels(axes, coords or {})
     choice = selector._choose(problem, choosing)
     weighting, notices = problem.at(choice.eta, choice.adjustment), list(choice.notices)
     try:
-        draws = problem.sampler.sample(
+        draws = problem.engine.sample(
             weighting,
             sampling,
             num_samples=num_samples,
@@ -151,13 +145,15 @@ def fit(
             f"{len(draws.z)} of {num_chains} chains. Fit again for the rest."
         )
 
-    notices += problem.sampler.cut_off_notices(weighting, draws)
+    notices += problem.engine.notices(weighting, draws)
     values = target.constrain(draws.flat)
     record = Record(
         model=getattr(model, "__name__", type(model).__name__),
         kind=target.kind,
         rows=str(problem.design),
         rate=repr(selector),
+        selector=type(selector),
+        engine=type(problem.engine),
         eta=float(choice.eta),
         seed=seed,
         parameters=[latent.name for latent in target.latents],
@@ -169,7 +165,5 @@ def fit(
         coords=labels,
     )
     # The fit outlives the executor, so whatever it computes later runs here.
-    problem = replace(
-        problem, sampler=replace(problem.sampler, workers=Workers(None, progress_bar))
-    )
-    return Fit(record, Posterior(problem, record.eta, weighting, draws, counts is not None))
+    problem = replace(problem, engine=replace(problem.engine, workers=Workers(None, progress_bar)))
+    return Fit(Findings(record, Posterior(problem, record.eta, weighting, draws)))

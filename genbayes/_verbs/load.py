@@ -19,4 +19,4 @@ def load(path: str | os.PathLike[str]) -> Fit:
         If the file is truncated, damaged or edited, was not written by `fit.save`, or is in a
         newer format.
     """
-    return Fit(*netcdf.read(Path(path).expanduser()))
+    return Fit(netcdf.read(Path(path).expanduser()))

@@ -9,10 +9,9 @@ import pandas as pd
 
 from genbayes._checks.comparability import require_comparable
 from genbayes._checks.leave_out import held_out_losses
-from genbayes._checks.record import Posterior
-from genbayes._fit import Fit
-from genbayes._sampling.keys import seed_of
+from genbayes._fit import Fit, require_fit
 from genbayes._sampling.numerics import numerics
+from genbayes._sampling.seeds import seed_of
 
 _FEWEST_DRAWS = 100
 
@@ -51,12 +50,6 @@ class Loo:
         )
 
 
-def _require_fit(fit: Any) -> Posterior:
-    if not isinstance(fit, Fit):
-        raise TypeError(f"Expected the result of gb.fit, not a {type(fit).__name__}.")
-    return fit._handle
-
-
 @numerics()
 def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     """The untempered loss of each row under the posterior of all the others.
@@ -77,7 +70,7 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     >>> round(gb.loo(gb.fit(model, [1, 2, 3], eta=0.5, progress_bar=False)).loss)
     5
     """
-    posterior = _require_fit(fit)
+    posterior = require_fit(fit)._posterior
     problem, z = posterior.problem, posterior.draws.flat
     if len(z) < _FEWEST_DRAWS:
         raise ValueError(
@@ -101,7 +94,7 @@ def compare(fits: Mapping[str, Fit], *, rng_key: Any = 0) -> pd.DataFrame:
     """
     if not isinstance(fits, Mapping) or len(fits) < 2:
         raise ValueError("compare takes a dict of at least two fits: gb.compare({'a': a, 'b': b}).")
-    posteriors = {name: _require_fit(fit) for name, fit in fits.items()}
+    posteriors = {name: require_fit(fit)._posterior for name, fit in fits.items()}
     require_comparable(posteriors)
     results = {name: loo(fit, rng_key=rng_key) for name, fit in fits.items()}
     best = min(results.values(), key=lambda result: result.loss)

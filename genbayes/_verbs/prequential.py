@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._dependence import Dependence
-from genbayes._estimation.problem import Selector, check_count, check_option
+from genbayes._dependence.design import Dependence
+from genbayes._model.inputs.options import check_count, check_option
 from genbayes._rates.choices import as_selector
 from genbayes._rates.costs import Costs, is_noise, one_nat
-from genbayes._rates.sandwich import Sandwich
+from genbayes._rates.selector import Selector
 from genbayes._rates.sequential import Pass, checked_sequence
-from genbayes._sampling.keys import new_seed, seed_of
+from genbayes._sampling.choices import Options
 from genbayes._sampling.numerics import numerics
-from genbayes._verbs.preparation import prepare
+from genbayes._sampling.seeds import new_seed, seed_of
+from genbayes._sampling.workers import Workers
+from genbayes._verbs.preparation import Request, problem_of
 
 # The start that a notice advises has to hold in another run, whose draws may reach further into a
 # tail. So it lies past every step that would be noise by a standard this many times stricter.
@@ -121,25 +123,17 @@ def prequential(
     6
     """
     selector = as_selector(eta)
-    if isinstance(selector, Sandwich):
+    if not selector._is_one_rate:
         raise ValueError(
-            "Sandwich centres its adjustment on all the rows, so nothing would be predicted. Use "
-            "one rate: a number, gb.SafeBayes() or gb.InformationMatching()."
+            f"{selector!r} centres its adjustment on all the rows, so nothing would be predicted. "
+            "Use one rate: a number, gb.SafeBayes() or gb.InformationMatching()."
         )
     check_count("num_samples", num_samples, 64, 100_000)
     rng = np.random.default_rng(seed_of(rng_key))
-    problem = prepare(
-        model,
-        model_args,
-        rng,
-        model_kwargs=model_kwargs,
-        data_sites=data_sites,
-        dependence=dependence,
-        counts=counts,
-        init_strategy=init_strategy,
-        num_draws=num_samples,
-        progress_bar=progress_bar,
+    request = Request(
+        model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy
     )
+    problem = problem_of(request, rng, Workers(None, progress_bar), Options(), 1, num_samples)
     target = problem.target
     variants = ("predictive",) * target.is_likelihood + ("randomized", "in-model")
     variant = variants[0] if variant is None else variant
@@ -155,7 +149,7 @@ def prequential(
     nat = one_nat(target, choice.eta)
     run = replace(sequence, nat=nat, min_draws=num_samples).run
     passes = [Pass(choice.eta, steps, new_seed(rng))]
-    (costs,) = problem.sampler.workers.map(run, passes, label="Prequential")
+    (costs,) = problem.engine.workers.map(run, passes, label="Prequential")
     mcse = np.sqrt(costs.variance(np.ones(len(costs.pointwise), bool)))
     can_switch = target.is_likelihood and variant != "predictive"
     notices = choice.notices + _noise_notices(costs, nat, start, can_switch)

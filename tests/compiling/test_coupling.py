@@ -9,7 +9,7 @@ from jax.nn import logsumexp
 
 import genbayes as gb
 from genbayes._sampling.numerics import numerics
-from genbayes._verbs.preparation import prepare
+from genbayes._verbs.preparation import Request, minimisation_of
 from tests.models import fit
 
 ROWS = 60
@@ -81,12 +81,9 @@ def model_of(site):
 
 
 def coupled_site(site, dependence=None):
-    options = {"model_kwargs": None, "counts": None, "init_strategy": None, "num_draws": 0}
+    request = Request(model_of(site), (X, Y), data_sites="y", dependence=dependence)
     with numerics():
-        problem = prepare(
-            model_of(site), (X, Y), rng, data_sites="y", dependence=dependence, **options
-        )
-        return problem.coupled_site
+        return minimisation_of(request, np.random.default_rng(0)).coupled_site
 
 
 @pytest.mark.parametrize(

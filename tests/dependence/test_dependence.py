@@ -6,7 +6,7 @@ from numpyro.contrib.control_flow import scan
 from scipy.signal import lfilter
 
 import genbayes as gb
-from genbayes._dependence import design_of
+from genbayes._dependence.choices import design_of
 from tests.assertions import assert_within_mcse
 from tests.models import target_of, toy
 
@@ -56,7 +56,7 @@ def test_a_pass_and_the_folds_each_cover_every_row_once(dependence, counts):
     np.testing.assert_array_equal(folds.repeats @ folds.scored, rows.counts)
 
 
-@pytest.mark.parametrize(("dependence", "counts"), KINDS[:4])
+@pytest.mark.parametrize(("dependence", "counts"), KINDS[:4])  # Pairs have the next test.
 def test_the_bootstrap_has_the_variance_that_j_claims(dependence, counts):
     rows, rng = (
         design(60, gb.Serial(3) if dependence == gb.Serial() else dependence, counts),
@@ -66,6 +66,18 @@ def test_the_bootstrap_has_the_variance_that_j_claims(dependence, counts):
     u -= rows.counts @ u / rows.num_rows
     totals = rows.resample(rng, 4000, u) @ u[:, 0]
     assert_within_mcse(totals.var(), rows.variability(u, None)[0, 0], np.std(totals**2) / 4000**0.5)
+
+
+def test_the_bootstrap_of_pairs_counts_a_pairs_own_noise_three_times():
+    rows, rng = design(60, KINDS[4][0]), np.random.default_rng(0)
+    u = rng.normal(size=(60, 1)) + (INDEX % 6)[:, None]
+    u -= u.mean()
+    totals = rows.resample(rng, 40_000, u) @ u[:, 0]
+    # The factorial moments of 16 draws from 16 items give the variance exactly.
+    two, three = np.cumprod(1 - np.arange(1, 3) / 16)
+    own, shared = np.sum(u**2), rows.variability(u, None)[0, 0] - np.sum(u**2)
+    exact = (two + 2 * three) * own + three * shared
+    assert_within_mcse(totals.var(), exact, np.std(totals**2) / 40_000**0.5)
 
 
 def series(y):

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import genbayes as gb
 from genbayes._rates.safe_bayes import _doubts
-from genbayes._sampling.nuts.engine import Sampler
+from genbayes._sampling.nuts.engine import Nuts
 from tests.assertions import assert_within_mcse
 from tests.models import coefficients, fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
@@ -208,7 +208,7 @@ def test_a_lead_within_a_large_error_is_doubted():
 
 
 def test_a_chain_that_sticks_starts_afresh(monkeypatch):
-    warm, calls = Sampler.warm, itertools.count()
+    warm, calls = Nuts.warm, itertools.count()
 
     def mistuned(self, *args):
         ensemble = warm(self, *args)
@@ -216,7 +216,7 @@ def test_a_chain_that_sticks_starts_afresh(monkeypatch):
             return ensemble
         return ensemble._replace(chains=[ensemble.chains[0]._replace(step_size=step)])
 
-    monkeypatch.setattr(Sampler, "warm", mistuned)
+    monkeypatch.setattr(Nuts, "warm", mistuned)
     found = fit(toy, Y, eta=gb.SafeBayes([1], start=1, shuffles=0), num_samples=1).selection
     assert_within_mcse(found.loss.values, randomized_total(Y[:, None]), found.mcse.values)
 

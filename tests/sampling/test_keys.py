@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from genbayes._sampling.keys import key_at, seed_of
+from genbayes._sampling.nuts.keys import key_at
+from genbayes._sampling.seeds import seed_of
 
 
 @pytest.mark.usefixtures("float64")

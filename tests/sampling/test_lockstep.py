@@ -18,7 +18,7 @@ def batched(monkeypatch):
     """Turns batching on, and returns the list that receives the size of each batch."""
 
     def turn_on():
-        sizes, call_batch = [], kernel.Nuts._call_batch
+        sizes, call_batch = [], kernel.Kernel._call_batch
 
         def counting(self, kind, lanes, width):
             sizes.append(len(lanes))
@@ -26,7 +26,7 @@ def batched(monkeypatch):
 
         monkeypatch.setattr(lockstep, "for_tasks", lockstep.Lockstep)
         monkeypatch.setattr(lockstep, "_MANY", 6)
-        monkeypatch.setattr(kernel.Nuts, "_call_batch", counting)
+        monkeypatch.setattr(kernel.Kernel, "_call_batch", counting)
         return sizes
 
     return turn_on

@@ -7,7 +7,7 @@ from numpyro.infer import init_to_value
 from scipy import stats
 
 import genbayes as gb
-from genbayes._checks.convergence import width_notices
+from genbayes._checks.width import width_notices
 from genbayes._sampling.nuts import kernel
 from genbayes._sampling.search.whitening import refined_root
 from tests.assertions import assert_moments
@@ -28,7 +28,7 @@ def test_whitening_makes_a_badly_scaled_posterior_cheap():
     result = fit(regression, X, y, eta=0.5, model_kwargs={"prior_sd": 1e8})
     covariance = np.linalg.inv(X.T @ X)
     assert_moments(draws_of(result, "beta"), np.linalg.lstsq(X, y)[0], np.diag(covariance) ** 0.5)
-    assert result._record.statistics["num_steps"].mean() < 7
+    assert result._record.statistics["n_steps"].mean() < 7
 
 
 def test_chains_do_not_start_down_the_neck_of_a_funnel():
@@ -61,9 +61,9 @@ def test_nuts_options_take_effect():
     def statistics(**options):
         return fit(toy, TOY_DATA, eta=1, **options)._record.statistics
 
-    assert statistics(target_accept_prob=0.99)["accept_prob"].mean() > 0.98
-    assert statistics(target_accept_prob=0.5)["accept_prob"].mean() < 0.8
-    assert statistics(max_tree_depth=1)["num_steps"].max() == 1
+    assert statistics(target_accept_prob=0.99)["acceptance_rate"].mean() > 0.98
+    assert statistics(target_accept_prob=0.5)["acceptance_rate"].mean() < 0.8
+    assert statistics(max_tree_depth=1)["n_steps"].max() == 1
 
 
 def test_warm_up_shortens_the_step_only_if_it_meets_divergences():
@@ -72,8 +72,8 @@ def test_warm_up_shortens_the_step_only_if_it_meets_divergences():
         effect = numpyro.sample("effect", dist.Normal(0, scale).expand([3]))
         numpyro.sample("y", dist.Normal(effect, 3), obs=TOY_DATA)
 
-    assert fit(funnel, eta=1, num_samples=1)._handle.draws.ensemble.accept_prob >= 0.95
-    assert fit(toy, TOY_DATA, eta=1, num_samples=1)._handle.draws.ensemble.accept_prob == 0.8
+    assert fit(funnel, eta=1, num_samples=1)._posterior.draws.warm_start.accept_prob >= 0.95
+    assert fit(toy, TOY_DATA, eta=1, num_samples=1)._posterior.draws.warm_start.accept_prob == 0.8
 
 
 def test_draws_depend_on_the_key_and_not_on_where_calls_end(monkeypatch):
@@ -96,15 +96,15 @@ def test_many_parameters_need_no_dense_matrix():
         numpyro.sample("y", dist.Normal(theta, sd), obs=y * sd)
 
     result = fit(model, eta=1, num_chains=2, num_samples=300, num_warmup=200)
-    assert result._handle.draws.ensemble.scale.ndim == 1
-    assert not width_notices(result._width, "fixed")
+    assert result._posterior.draws.cov_root.ndim == 1
+    assert not width_notices(result._findings.check("width"), result._record)
     whitened = (draws_of(result, "theta") / sd - y / 2) * 2**0.5
     assert_moments(np.sum(whitened**2, axis=2), *np.array(stats.chi2.stats(1000)) ** [1, 0.5])
 
 
 def test_a_wide_matrix_of_covariates_gets_a_dense_scale(monkeypatch):
     monkeypatch.setattr("genbayes._sampling.nuts.engine.MAX_DENSE_SIZE", 1)
-    assert fit(regression, *line_data(0), eta=1)._handle.draws.ensemble.scale.ndim == 2
+    assert fit(regression, *line_data(0), eta=1)._posterior.draws.cov_root.ndim == 2
 
 
 def test_an_improper_score_posterior_is_an_error():

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from genbayes._checks.findings import Findings
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from genbayes._fit import Fit
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#c8500a", "#777777"
 # Narrow enough that the text is still legible when the report is read on a phone.
@@ -27,16 +27,8 @@ class NotApplicable(ValueError):
     """This fit has nothing for the figure to show. The report leaves such a figure out."""
 
 
-def require_fit(fit: Any) -> None:
-    from genbayes._fit import Fit
-
-    if not isinstance(fit, Fit):
-        raise TypeError(f"Expected the result of gb.fit or gb.load, not a {type(fit).__name__}.")
-
-
-def require_draws(fit: Fit, least: int) -> None:
-    require_fit(fit)
-    if (draws := fit._record.statistics["diverging"].shape[1]) < least:
+def require_draws(findings: Findings, least: int) -> None:
+    if (draws := findings.record.shape[1]) < least:
         raise NotApplicable(
             f"This figure needs at least {least} draws per chain, not {draws}. Raise num_samples."
         )

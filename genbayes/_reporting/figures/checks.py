@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import chdtri
 
-from genbayes._checks.convergence import NARROW_RATIO, WIDE_RATIO
+from genbayes._checks.findings import Findings
 from genbayes._checks.power_scaling import FEWEST_DRAWS
+from genbayes._checks.width import NARROW_RATIO, WIDE_RATIO
 from genbayes._reporting.figures import canvas
 from genbayes._reporting.names import SAMPLE_DIMS
 from genbayes._reporting.ordering import furthest_from_one, most_sensitive
@@ -18,31 +19,22 @@ from genbayes._reporting.ordering import furthest_from_one, most_sensitive
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from genbayes._fit import Fit
-
 _MOST_LINES = 20
 _NAMED_ROWS = 3
 _REPLICATES_SHOWN = 40
 
 
-def _require_total_draws(fit: Fit) -> None:
-    canvas.require_fit(fit)
-    canvas.require_draws(fit, -(-FEWEST_DRAWS // len(fit._record.statistics["diverging"])))
+def _require_total_draws(findings: Findings) -> None:
+    canvas.require_draws(findings, -(-FEWEST_DRAWS // findings.record.shape[0]))
 
 
-def width(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
-    """The sd that each parameter's posterior should have, over the sd that it has.
-
-    Above 1, intervals are too short to cover. The bars are rough 95% intervals for the noise in
-    measuring the sampling spread from one data set. `parameters` is as in `estimates`, and the
-    default is the 20 furthest from 1.
-    """
-    _require_total_draws(fit)
-    if not fit._width:
+def width(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+    _require_total_draws(findings)
+    if not (found := findings.check("width")):
         raise canvas.NotApplicable("Rows that read each other have no sampling spread to compare.")
-    table = fit._width.to_dataframe()
+    table = found.to_dataframe()
     ranked = list(furthest_from_one(table["ratio"]).index)
-    if not ranked or fit._width.attrs["units"] < 2:
+    if not ranked or found.attrs["units"] < 2:
         raise canvas.NotApplicable("The sampling spread needs two independent rows or more.")
     table = table.loc[canvas.chosen(ranked, parameters, _MOST_LINES)]
     freedom, share = table["effective_units"].clip(lower=1), table["prior_share"]
@@ -65,15 +57,9 @@ def width(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
     return figure
 
 
-def sensitivity(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
-    """Each parameter's mean ± 2 sd as eta is multiplied, and as the prior is raised to a power.
-
-    The draws are reweighted, and a curve stops where Pareto smoothing shows that they no longer
-    can be. `parameters` is as in `estimates`, and the default is the four that the prior moves
-    most.
-    """
-    _require_total_draws(fit)
-    scaled = fit._check("power_scaling")
+def sensitivity(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+    _require_total_draws(findings)
+    scaled = findings.check("power_scaling")
     ranked = list(most_sensitive(scaled).index)
     if not ranked:
         raise canvas.NotApplicable("The chains never moved, so their draws cannot be reweighted.")
@@ -95,10 +81,9 @@ def sensitivity(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figu
     return figure
 
 
-def influence(fit: Fit) -> Figure:
-    """How far dropping each row would move a posterior mean, for the 1,000 that move one most."""
-    _require_total_draws(fit)
-    rows = fit._check("influence")
+def influence(findings: Findings) -> Figure:
+    _require_total_draws(findings)
+    rows = findings.check("influence")
     position, size = rows["position"].values, abs(rows["shift"].values)
     figure, axes = canvas.single(2.6)
     axes.vlines(position, 0, size, color=canvas.BLUE, linewidth=1)
@@ -116,10 +101,8 @@ def influence(fit: Fit) -> Figure:
     return figure
 
 
-def predictive(fit: Fit) -> Figure:
-    """The distribution function of the observed data, in black, among those of simulated data."""
-    canvas.require_fit(fit)
-    replicates = fit._check("replicates")
+def predictive(findings: Findings) -> Figure:
+    replicates = findings.check("replicates")
     if "quantiles" not in replicates:
         raise canvas.NotApplicable(replicates.attrs["reason"])
     observed, simulated = np.split(replicates["quantiles"].values, [1], axis=1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from genbayes._checks.findings import Findings
 from genbayes._reporting.figures import canvas
 from genbayes._reporting.names import SAMPLE_DIMS
 from genbayes._reporting.ordering import worst_first
@@ -15,35 +16,29 @@ from genbayes._sampling.nuts.health import MIN_BFMI, bfmi
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from genbayes._fit import Fit
-
 _FEWEST_DRAWS = 50
 _RANKED_DRAWS = 200
 
 
-def _panels(fit: Fit, parameters: str | Iterable[str] | None, most: int) -> dict[str, np.ndarray]:
-    canvas.require_draws(fit, _FEWEST_DRAWS)
-    labels, draws = fit._record.entries()
+def _panels(
+    findings: Findings, parameters: str | Iterable[str] | None, most: int
+) -> dict[str, np.ndarray]:
+    canvas.require_draws(findings, _FEWEST_DRAWS)
+    labels, draws = findings.record.entries()
     by_label = dict(zip(labels, np.moveaxis(draws, 2, 0), strict=True))
-    table = fit._table if len(labels) <= most or parameters is not None else worst_first(fit._table)
+    table = (
+        findings.table
+        if len(labels) <= most or parameters is not None
+        else worst_first(findings.table)
+    )
     moving = list(table.index[table["ess_bulk"].notna()])
     if not moving:
         raise canvas.NotApplicable("The chains never moved, so there is no spread to plot.")
     return {label: by_label[label] for label in canvas.chosen(moving, parameters, most)}
 
 
-def estimates(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
-    """The posterior density of each parameter, with its mean and central 95% interval.
-
-    Parameters
-    ----------
-    fit
-        The result of `gb.fit` or `gb.load`.
-    parameters
-        Sites, such as "b", or entries, such as "b[0]". The default is all of them, or the six
-        whose chains mix worst.
-    """
-    panels = _panels(fit, parameters, 6)
+def estimates(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+    panels = _panels(findings, parameters, 6)
     figure = canvas.by_arviz(
         "plot_dist",
         {"posterior": canvas.anonymous(panels.values(), SAMPLE_DIMS)},
@@ -58,14 +53,9 @@ def estimates(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure
     return canvas.name_panels(figure, panels)
 
 
-def ranks(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
-    """Each chain's distribution of ranks, less the uniform one that well-mixed chains would have.
-
-    Chains are thinned to at most 200 draws. `parameters` is as in `estimates`, and the default
-    is the four whose chains mix worst.
-    """
-    panels = _panels(fit, parameters, 4)
-    chains, draws = fit._record.statistics["diverging"].shape
+def ranks(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+    panels = _panels(findings, parameters, 4)
+    chains, draws = findings.record.shape
     if chains < 2:
         raise canvas.NotApplicable("A rank plot compares chains. Raise num_chains to 2 or more.")
     # The band that arviz-plots 0.8 adds assumes independent draws.
@@ -79,10 +69,10 @@ def ranks(fit: Fit, parameters: str | Iterable[str] | None = None) -> Figure:
     return canvas.name_panels(figure, panels)
 
 
-def energy(fit: Fit) -> Figure:
-    """Each chain's BFMI, and the spread of NUTS's energy beside that of its changes."""
-    canvas.require_draws(fit, _FEWEST_DRAWS)
-    values = fit._record.statistics["energy"]
+def energy(findings: Findings) -> Figure:
+    canvas.require_draws(findings, _FEWEST_DRAWS)
+    if (values := findings.record.statistics.get("energy")) is None:
+        raise canvas.NotApplicable("The sampler of this fit has no energy to plot.")
     if not np.isfinite(bfmi(values)).all():
         raise canvas.NotApplicable("A chain's energy never changed, so it has no spread to plot.")
     statistics = canvas.anonymous([values], SAMPLE_DIMS).rename(panel0="energy")

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from genbayes._checks.findings import CHECKS, Findings
 from genbayes._checks.record import Record, Saved
-from genbayes._reporting.conversion import Export, statistics_from
+from genbayes._rates.choices import selector_named
+from genbayes._reporting.conversion import Export
 from genbayes._reporting.storage import integrity
 from genbayes._reporting.storage.encoding import decoded, encoded
+from genbayes._sampling.choices import engine_named
 
 FORMAT_VERSION = 1
-CHECKS = ("width", "influence", "power_scaling", "replicates")
 _PLAIN_FIELDS = ("model", "kind", "rows", "rate", "eta", "seed", "parameters", "notices", "dims")
 _ENGINE: Any = "h5netcdf"
 # Seconds reach any date. xarray takes a finer unit for dates that need one.
@@ -23,7 +25,9 @@ _DATES = xr.coders.CFDatetimeCoder(time_unit="s")
 _DAMAGE = (OSError, ValueError, LookupError, RuntimeError, TypeError, AttributeError, OverflowError)
 
 
-def write(path: Path, record: Record, saved: Saved) -> None:
+def write(path: Path, findings: Findings) -> None:
+    record, saved = findings.record, findings.source
+    checks = {name: findings.check(name) for name in CHECKS}
     export = Export(record, saved.observed)
     manifest = {
         **{field: getattr(record, field) for field in _PLAIN_FIELDS},
@@ -32,14 +36,16 @@ def write(path: Path, record: Record, saved: Saved) -> None:
         "dims": {site: list(map(str, axes)) for site, axes in record.dims.items()},
         "posterior": {site: export.variables[site] for site in record.samples},
         "observed_data": {site: export.variables[site] for site in saved.observed},
+        "notices": findings.notices,
+        "engine": record.engine.__name__,
         "versions": saved.versions,
     }
     root = xr.Dataset(attrs={"genbayes_format": FORMAT_VERSION, "manifest": json.dumps(manifest)})
     root.attrs[integrity.MARKER] = integrity.MARKER_TEXT
-    groups = {"/": root, **export.groups(), "selection": record.selection, **saved.checks}
+    groups = {"/": root, **export.groups(), "selection": record.selection, **checks}
     tree = xr.DataTree.from_dict({name: encoded(group) for name, group in groups.items()})
     # Draws hardly compress, but the quantiles of few or discrete observations repeat.
-    encoding = {"/replicates": {name: {"zlib": True} for name in saved.checks["replicates"]}}
+    encoding = {"/replicates": {name: {"zlib": True} for name in checks["replicates"]}}
     # HDF5 crashes the interpreter after a failed write, so it never meets the disk.
     image = io.BytesIO()
     tree.to_netcdf(image, engine=_ENGINE, encoding=encoding)
@@ -47,7 +53,7 @@ def write(path: Path, record: Record, saved: Saved) -> None:
         integrity.write_sealed(file, image.getbuffer())
 
 
-def _unpack(groups: dict[str, xr.Dataset]) -> tuple[Record, Saved]:
+def _unpack(groups: dict[str, xr.Dataset]) -> Findings:
     manifest = json.loads(groups[""].attrs["manifest"])
     samples, observed = (
         {site: groups[group][name] for site, name in manifest[group].items()}
@@ -62,12 +68,14 @@ def _unpack(groups: dict[str, xr.Dataset]) -> tuple[Record, Saved]:
     record = Record(
         **{field: manifest[field] for field in _PLAIN_FIELDS},
         samples={site: array.values for site, array in samples.items()},
-        statistics=statistics_from(groups["sample_stats"]),
+        selector=selector_named(manifest["rate"]),
+        engine=engine_named(manifest.get("engine", "Nuts")),
+        statistics={str(name): x.values for name, x in groups["sample_stats"].items()},
         selection=groups["selection"],
         coords=coords,
     )
     values = {site: array.values for site, array in observed.items()}
-    return record, Saved(values, {name: groups[name] for name in CHECKS}, manifest["versions"])
+    return Findings(record, Saved(values, groups, manifest["versions"]))
 
 
 def _check_version(path: Path, version: Any) -> None:
@@ -98,7 +106,7 @@ def _parse(path: Path) -> xr.DataTree:
         raise refusal from error
 
 
-def read(path: Path) -> tuple[Record, Saved]:
+def read(path: Path) -> Findings:
     tree = _parse(path)
     _check_version(path, tree.attrs.get("genbayes_format"))
     try:

@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from genbayes._sampling.nuts.kernel import Chain, ChainDraws
+from genbayes._sampling.engine import Draws
+from genbayes._sampling.nuts.kernel import STATISTICS, Chain, ChainDraws
 from genbayes._sampling.search.modes import Mode
+
+# Hard but proper posteriors diverge in a few steps in a hundred.
+_STUCK_SHARE = 0.2
 
 
 class Chains(NamedTuple):
@@ -17,30 +21,27 @@ class Chains(NamedTuple):
     mode: Mode | None = None
 
 
-class Draws(NamedTuple):
-    """Unconstrained draws and NUTS's statistics, each shaped (chain, draw, ...)."""
-
-    z: np.ndarray
-    statistics: dict[str, np.ndarray]
-    ensemble: Chains
-
-    @property
-    def flat(self) -> np.ndarray:
-        return self.z.reshape(-1, self.z.shape[-1])
+def is_stuck(paths: list[ChainDraws]) -> bool:
+    """Whether any chain diverges so often that it may have fallen into a pit."""
+    return any(path.statistics["diverging"].mean() > _STUCK_SHARE for path in paths)
 
 
 def stack(paths: list[ChainDraws], ensemble: Chains) -> Draws:
     """The draws of several chains, cut to the length of the shortest."""
     count, chains = min(len(path.z) for path in paths), [path.end for path in paths]
-    statistics = {
-        name: np.stack([path.statistics[name][:count] for path in paths])
-        for name in paths[0].statistics
+    found = {
+        name: np.stack([path.statistics[name][:count] for path in paths]) for name in STATISTICS
     }
-    statistics["diverging"] = statistics["diverging"].astype(bool)
-    statistics["num_steps"] = statistics["num_steps"].astype(int)
-    statistics["step_size"] = np.repeat([[chain.step_size] for chain in chains], count, axis=1)
+    statistics = {
+        "energy": found["energy"],
+        "acceptance_rate": found["accept_prob"],
+        "n_steps": found["num_steps"].astype(int),
+        "diverging": found["diverging"].astype(bool),
+        "step_size": np.repeat([[chain.step_size] for chain in chains], count, axis=1),
+        "lp": -found["potential_energy"],
+    }
     z = np.stack([path.z[:count] for path in paths])
-    return Draws(z, statistics, ensemble._replace(chains=chains))
+    return Draws(z, statistics, ensemble.cov_root, ensemble.mode, ensemble._replace(chains=chains))
 
 
 def salvage(made: list[ChainDraws | None], ensemble: Chains) -> Draws | None:

@@ -1,7 +1,7 @@
 """One chain of NumPyro's NUTS in whitened coordinates, compiled once for all posteriors."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,15 +16,13 @@ from numpyro.infer.util import ParamInfo
 
 from genbayes._compiling.program import Program
 from genbayes._compiling.totals import total_loss
-from genbayes._model.target import CurvatureAdjustment, Target, Weighting
-from genbayes._sampling.keys import key_at
+from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment, Target, Weighting
+from genbayes._sampling.nuts.keys import key_at
 from genbayes._sampling.search.whitening import stretch
 from genbayes._sampling.workers import current_channel
 
 STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
 _SECONDS_PER_CALL = 0.25
-# Up to this size an identity warp costs next to nothing, and lets `Sandwich` share the code.
-FREE_ADJUSTMENT_SIZE = 32
 
 
 # The packed state, a row for each step taken, and the counts of steps and of leapfrogs.
@@ -80,7 +78,7 @@ def _steps_per_call(size: int) -> int:
     return min(256, 1 + 2**20 // size)
 
 
-def joined(paths: list[ChainDraws]) -> ChainDraws:
+def joined(paths: Sequence[ChainDraws]) -> ChainDraws:
     """Legs that follow one another at one scale, as a single path."""
     origins = np.cumsum([0 * paths[0].u[0], *(path.u[-1] for path in paths[:-1])], axis=0)
     return ChainDraws(
@@ -156,15 +154,14 @@ def _advance_batch(
 
 
 @dataclass(frozen=True)
-class Nuts:
-    target: Target
+class Kernel:
     max_tree_depth: int
     _leapfrogs_per_call: dict[Hashable, int] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Nuts, (self.target, self.max_tree_depth)
+        return Kernel, (self.max_tree_depth,)
 
-    def run(self, weighting: Weighting, task: ChainTask) -> ChainDraws:
+    def run(self, target: Target, weighting: Weighting, task: ChainTask) -> ChainDraws:
         """Run a leg, as a task of `Workers`, in calls short enough for its bar and for Ctrl-C."""
         channel = current_channel.get()
         assert channel is not None
@@ -172,7 +169,7 @@ class Nuts:
         if adjustment is None and size <= FREE_ADJUSTMENT_SIZE:
             adjustment = CurvatureAdjustment(np.zeros(size), np.eye(size))
         region = adjustment(task.region) if adjustment else task.region
-        traced, bound = self.target.compress(weighting.weights, region)
+        traced, bound = target.compress(weighting.weights, region)
         posterior = bound, adjustment, task.chain.z, task.cov_root
         log_step = np.log(task.chain.step_size)
         tuning = [log_step, log_step, 0, 0, log_step]

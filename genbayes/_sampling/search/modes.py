@@ -11,6 +11,8 @@ from genbayes._sampling.search.whitening import coordinate_widths, inverse_of, l
 
 # Deeper than any true minimum, even of a score whose data are in units of 1e-30.
 _BOTTOMLESS = -1e100
+# A funnel falls linearly in log scale, and so underflows long before this depth.
+RUNAWAY = -1e9
 # While an energy is huge, its shape is measured over this share of it, well clear of rounding.
 _COARSE_SHARE = 1e-6
 # A descent that gains fewer nats than this has ended.
@@ -38,8 +40,7 @@ class Mode(NamedTuple):
 
     @property
     def ran_away(self) -> bool:
-        # A funnel falls linearly in log scale, and so underflows long before this depth.
-        return self.cov_root is None and self.value < -1e9
+        return self.cov_root is None and self.value < RUNAWAY
 
     @property
     def is_lost_in_rounding(self) -> bool:
@@ -124,7 +125,7 @@ def descend(
 def is_bottomless(objective: Objective, z: np.ndarray) -> bool:
     """Whether the objective plunges without end below `z`. This needs no matrix."""
     bottom = optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options={"maxfun": 300})
-    return bottom.fun < -1e9 * max(1, abs(objective(z)[0]) / 1e6)
+    return bottom.fun < RUNAWAY * max(1, abs(objective(z)[0]) / 1e6)
 
 
 @np.errstate(all="ignore")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from genbayes._sampling.reweighting import pareto_smooth
+from genbayes._scoring.importance import pareto_smooth
 
 
 def test_pareto_k_is_the_shape_of_the_weights_tail():

@@ -5,8 +5,8 @@ import pytest
 from scipy.signal import lfilter
 
 import genbayes as gb
-from genbayes._checks.convergence import sampler_notices
-from genbayes._checks.summary import summarise
+from genbayes._checks.convergence import convergence_notices, summarise
+from genbayes._sampling.nuts.health import health
 from tests.models import fit, line_data, regression, toy
 
 NOISE = np.random.default_rng(1).normal(size=(4, 1000))
@@ -28,7 +28,9 @@ def about(topic, notices):
 )
 def test_each_sampler_notice_fires_and_stays_quiet(topic, draws, divergences):
     def notices(draws, divergences):
-        return sampler_notices(summarise({"x": draws}), {"diverging": np.arange(9) < divergences})
+        statistics = dict.fromkeys(["energy", "acceptance_rate", "n_steps"], NOISE)
+        statistics["diverging"] = np.arange(NOISE.size).reshape(NOISE.shape) < divergences
+        return [*health(statistics).notices, *convergence_notices(summarise({"x": draws}))]
 
     assert about(topic, notices(draws, divergences))
     assert notices(NOISE, 0) == []
@@ -48,14 +50,17 @@ def test_a_posterior_that_is_too_wide_is_noticed():
 
 
 def test_the_width_check_has_its_closed_form():
-    width = fit(toy, 3 * Y, eta=1)._width
+    width = fit(toy, 3 * Y, eta=1)._findings.check("width")
     assert width["sampling_sd"].item() == pytest.approx(3 * Y.std(ddof=1) * 200**0.5 / 201, rel=0.2)
 
 
 def test_a_prior_that_rightly_dominates_is_left_in_peace():
     X, _ = line_data(0)
     result = fit(regression, X, Y, eta=0.5, model_kwargs={"prior_sd": 0.01})
-    assert np.all(result._width["sampling_sd"] < result._width["posterior_sd"] / 4)
+    assert np.all(
+        result._findings.check("width")["sampling_sd"]
+        < result._findings.check("width")["posterior_sd"] / 4
+    )
     assert result.notices == []
 
 

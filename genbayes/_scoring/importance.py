@@ -1,5 +1,7 @@
 """Importance weights, which carry draws from one posterior to a narrower one."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -9,7 +11,8 @@ def relative_weights(log_weights: np.ndarray) -> np.ndarray:
         return np.nan_to_num(np.exp(log_weights - log_weights.max(0)))
 
 
-def effective_size(weights: np.ndarray) -> np.ndarray:
+def effective_size(weights: np.ndarray) -> Any:
+    """How many equally weighted draws each column of weights is worth."""
     return weights.sum(0) ** 2 / np.maximum(np.sum(weights**2, axis=0), 1e-300)
 
 

@@ -59,7 +59,9 @@ def test_sensitivity_is_arvizs_for_the_tempered_likelihood(conjugate):
     tree = xr.DataTree.from_dict({"posterior": theta, **groups})
     theirs = [psense(tree, group=group)["theta"].item() for group in ("prior", "likelihood")]
     # The two smooth the tails of nearly equal weights in slightly different ways.
-    np.testing.assert_allclose(fit._check("power_scaling")["sensitivity"][:, 0], theirs, rtol=0.02)
+    np.testing.assert_allclose(
+        fit._findings.check("power_scaling")["sensitivity"][:, 0], theirs, rtol=0.02
+    )
 
 
 def test_sensitivity_stops_where_reweighting_fails(funnel_fit):
@@ -81,7 +83,7 @@ def test_influence_is_the_conjugate_shift_and_skips_masked_rows(conjugate):
     losses = 0.5 * (theta - conjugate.y[rows]) ** 2 / 2
     mcse = mcse_of_mean((theta - mean) / sd * (losses - losses.mean((0, 1))))
     assert_within_mcse(heights, abs(exact), mcse)
-    assert fit._check("influence")["shift"][0] < 0
+    assert fit._findings.check("influence")["shift"][0] < 0
 
 
 def test_width_is_the_conjugate_ratio(conjugate):
@@ -97,7 +99,9 @@ def test_predictive_check_simulates_the_unmasked_rows(conjugate):
     fit, y = conjugate.fit(1), conjugate.y[conjugate.kept]
     observed_curve = gb.plots.predictive(fit).axes[0].lines[-1].get_xdata()
     assert (observed_curve.min(), observed_curve.max()) == pytest.approx((y.min(), 5))
-    observed, *simulated = fit._check("replicates")["value"].sel(site="y", statistic="mean").values
+    observed, *simulated = (
+        fit._findings.check("replicates")["value"].sel(site="y", statistic="mean").values
+    )
     assert observed == pytest.approx(y.mean())
     mean, sd = conjugate.moments(1)
     spread, count = np.sqrt(sd**2 + 1 / len(y)), len(simulated)

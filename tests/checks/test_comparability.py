@@ -15,7 +15,7 @@ from numpyro.contrib.control_flow import scan
 import genbayes as gb
 from genbayes import families, rules
 from genbayes._checks.comparability import require_comparable
-from genbayes._dependence import Design
+from genbayes._dependence.choices import design_of
 from tests.models import coefficients, fit, target_of
 
 RNG = np.random.default_rng(0)
@@ -31,7 +31,9 @@ def check(*models):
     with jax.enable_x64():
         for name, model in zip("abc", models, strict=False):
             target = target_of(model)
-            problem = SimpleNamespace(target=target, design=Design(np.ones(target.num_rows)))
+            problem = SimpleNamespace(
+                target=target, design=design_of(target, None, None, np.zeros(target.size))
+            )
             draws = SimpleNamespace(flat=np.zeros((1, target.size)))
             handles[name] = SimpleNamespace(problem=problem, draws=draws)
         require_comparable(handles)

@@ -1,0 +1,67 @@
+"""What a way of choosing eta gives back, and how it describes itself."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from genbayes._estimation.problem import Problem
+from genbayes._model.target import CurvatureAdjustment
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A learning rate, the evidence for it, and the engine's warm start if one is at hand."""
+
+    eta: float
+    evidence: xr.Dataset = field(default_factory=xr.Dataset)
+    notices: tuple[str, ...] = ()
+    adjustment: CurvatureAdjustment | None = None
+    near: Any = None
+
+
+class Chart(NamedTuple):
+    """A figure of the evidence, as plain numbers, with a line at `reference` if there is one.
+
+    With `errors`, the `values` are indexed by rate and drawn as a curve. Without, they are indexed
+    by parameter and drawn as distances from the reference.
+    """
+
+    title: str
+    label: str
+    caption: str
+    values: pd.Series
+    errors: pd.Series | None = None
+    reference: float | None = None
+
+
+class Selector(ABC):
+    """A way of choosing eta. The protocol is private.
+
+    Its descriptions read only the rate and the evidence, so that a loaded fit has them too.
+    """
+
+    # What to try if the posterior turns out to have the wrong width.
+    _width_advice = "For intervals that cover, refit with eta=gb.Sandwich()."
+    # Whether the result is a plain rate, which means the same on any subset of the rows.
+    _is_one_rate = True
+
+    @abstractmethod
+    def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice: ...
+
+    @staticmethod
+    def _origin(text: str) -> str:
+        """The few words that follow the rate, given the selector as text."""
+        return f"from {text}"
+
+    @classmethod
+    def _explanation(cls, evidence: xr.Dataset) -> str:
+        """A sentence or two for the report."""
+        return "The rate was chosen from the data, by the selector named above."
+
+    @staticmethod
+    def _chart(eta: float, evidence: xr.Dataset) -> Chart | None:
+        return None
