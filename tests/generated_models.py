@@ -238,7 +238,7 @@ def compare_totals(recipe, df, target, z, rng):
     for name, (module, settings) in SHORT_CUTS.items():
         with patch.multiple(module, **settings):
             clear_analyses()
-            traced, bound = target.with_fields({}).compress(weights, np.stack([z / 2, z]))
+            traced, bound = target.with_fields({}).fastest_total(weights, np.stack([z / 2, z]))
             if not (isinstance(bound, jax.Array) and len(bound) == ROWS):
                 total = traced.program.compiled(totals.total_with_gradient)
                 assert_close(np.hstack(total(traced.data, bound, z)) + prior, exact)

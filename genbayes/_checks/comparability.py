@@ -33,10 +33,10 @@ def _digest(*arrays: Any) -> bytes:
 def _scorings(posterior: Posterior) -> list[_Scoring]:
     """The data sites, in an order that does not depend on their names."""
     target, z = posterior.problem.target, posterior.draws.flat[0]
-    scorings = (target.once("scoring", point) for point in (z, z + 1))
+    scorings = (target.entry("scoring", point) for point in (z, z + 1))
     sites = []
     for site, (values, _, _), (weights, forms, settings), (*_, moved) in zip(
-        target.sites, target.once("observed", z), *scorings, strict=True
+        target.sites, target.entry("observed", z), *scorings, strict=True
     ):
         # What moves with the parameters is a part of the model, which may differ between fits.
         fixed = [x for x, other in zip(settings, moved, strict=True) if np.array_equal(x, other)]

@@ -81,7 +81,7 @@ class Posterior:
     def observed(self) -> dict[str, np.ndarray]:
         """What each data site observed, masked entries included. A bare factor observes nothing."""
         target = self.problem.target
-        found = zip(target.sites, target.once("observed", self.draws.flat[0]), strict=True)
+        found = zip(target.sites, target.entry("observed", self.draws.flat[0]), strict=True)
         return {site.name: np.asarray(values) for site, (values, _, _) in found if values.size}
 
     @property

@@ -80,7 +80,7 @@ def replicated_data(record: Record, posterior: Posterior) -> xr.Dataset:
     if posterior.problem.design.rows.has_counts:
         return _left_out("With counts=, the model simulates one copy of each row, not the data.")
     observed, used = {}, {}
-    found = zip(target.sites, target.once("observed", posterior.draws.flat[0]), strict=True)
+    found = zip(target.sites, target.entry("observed", posterior.draws.flat[0]), strict=True)
     for site, (values, weight, mask) in found:
         # A loss predicts a point, and a site in `scan` gives back what it observed.
         if site.kind != "loss" and not site.is_serial:

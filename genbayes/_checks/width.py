@@ -43,7 +43,7 @@ def _neighbour_correlation(c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _is_sorted(posterior: Posterior) -> bool:
     """Whether the rows are in order of their outcome, which makes independent neighbours alike."""
-    for values, _, _ in posterior.problem.target.once("observed", posterior.draws.flat[0]):
+    for values, _, _ in posterior.problem.target.entry("observed", posterior.draws.flat[0]):
         steps = np.diff(np.asarray(values, float)) if np.ndim(values) == 1 else np.zeros(0)
         if np.any(steps > 0) != np.any(steps < 0):
             return True

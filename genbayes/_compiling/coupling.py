@@ -279,7 +279,7 @@ def rows_reached(
     suspects = _suspects(traced.program, tuple(sorted(lengths - {1})), is_custom)
     if suspects is None:
         return
-    outcomes = [values for values, _, _ in traced.once("observed", z)]
+    outcomes = [values for values, _, _ in traced.entry("observed", z)]
     # Where the observed values are all the same, the outcome is somewhere in the prediction.
     is_hidden = is_custom or any(np.size(y) and np.ptp(1.0 * y) == 0 for y in outcomes)
     compiled = traced.program.compiled(_nudged_terms, suspects)

@@ -58,7 +58,7 @@ class Program:
     Programs that compute the same thing are equal, and hold no data.
     """
 
-    is_truly_narrow = False
+    reads_32_bit_data = False
 
     def __init__(self, jaxpr: Jaxpr, num_fixed: int, outputs: Any, hot: Sequence[str]) -> None:
         self._jaxpr, self._num_fixed, self._hot = jaxpr, num_fixed, hot
@@ -178,7 +178,7 @@ class Traced:
             result = compiled(self.data, batch)
             yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
 
-    def once(self, name: str, *inputs: Any) -> Any:
+    def entry(self, name: str, *inputs: Any) -> Any:
         """One entry of the function's result, for a single input."""
         return jax.device_get(self.program.compiled(_call, name)(self.data, inputs))
 

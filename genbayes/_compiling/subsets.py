@@ -99,7 +99,7 @@ class Subsets:
         self._last = last = rows, replace(self._by_size[size], replaceable=data)
         return last[1]
 
-    def holding(self, rows: np.ndarray) -> tuple[Traced, np.ndarray]:
+    def with_rows(self, rows: np.ndarray) -> tuple[Traced, np.ndarray]:
         """The smallest version that holds these rows, and their places in it."""
         size = self._size_for(len(rows))
         if size == self._num_rows:

@@ -14,20 +14,22 @@ from genbayes._compiling.program import Program, Traced
 from genbayes._compiling.quadratic import Quadratic
 
 
-def total_loss(program: Program, data: list[Any], bound: Any, z: jax.Array) -> jax.Array:
+def total_loss(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> jax.Array:
     """The loss of all rows, under weights that `Target.bind` has prepared."""
-    if isinstance(bound, Quadratic):
-        return quadratic.evaluate(program, data, bound, z)[0]
-    if isinstance(bound, Blocked) and (total := total_in_blocks(program, len(bound.weights))):
-        return total(data, bound.weights, z)
-    return weighted_sum(bound, program.call(data, "terms", z))
+    if isinstance(prepared, Quadratic):
+        return quadratic.evaluate(program, data, prepared, z)[0]
+    if isinstance(prepared, Blocked) and (total := total_in_blocks(program, len(prepared.weights))):
+        return total(data, prepared.weights, z)
+    return weighted_sum(prepared, program.call(data, "terms", z))
 
 
-def total_with_gradient(program: Program, data: list[Any], bound: Any, z: jax.Array) -> Any:
-    return jax.value_and_grad(partial(total_loss, program, data, bound))(z)
+def total_with_gradient(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> Any:
+    return jax.value_and_grad(partial(total_loss, program, data, prepared))(z)
 
 
-def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.Array) -> jax.Array:
+def evaluate(
+    program: Program, size: int, data: list[Any], prepared: Any, packed: jax.Array
+) -> jax.Array:
     """A weighted sum of the prior, the rows and the sites, then its gradient, then extras.
 
     The extras are each site's total loss, or for a `Quadratic` the size of what cancels in it.
@@ -35,11 +37,11 @@ def probe(program: Program, size: int, data: list[Any], bound: Any, packed: jax.
     z, prior, sites = jnp.split(packed, [size, size + 1])
 
     def energy(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if isinstance(bound, Quadratic):
-            loss, extras = quadratic.evaluate(program, data, bound, z)
+        if isinstance(prepared, Quadratic):
+            loss, extras = quadratic.evaluate(program, data, prepared, z)
         else:
             terms, extras = program.call_many(data, ["terms", "site_totals"], z)
-            loss = weighted_sum(bound, terms) + weighted_sum(sites, extras)
+            loss = weighted_sum(prepared, terms) + weighted_sum(sites, extras)
         return loss - prior[0] * program.call(data, "log_prior", z), extras
 
     (value, extras), gradient = jax.value_and_grad(energy, has_aux=True)(z)

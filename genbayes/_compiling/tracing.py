@@ -137,8 +137,8 @@ def trace(
 
     traced = once()
     types = {c.dtype.name for c in traced.constants if isinstance(c, np.ndarray)}
-    if types & _NARROW and not traced.program.is_truly_narrow:
+    if types & _NARROW and not traced.program.reads_32_bit_data:
         _forget_narrowed_globals()
         traced = once()
-        traced.program.is_truly_narrow = True
+        traced.program.reads_32_bit_data = True
     return traced

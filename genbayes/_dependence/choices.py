@@ -21,7 +21,7 @@ def design_of(target: Target, dependence: Dependence | None, counts: Any, z: np.
         )
     copies = np.ones(target.num_rows) if counts is None else checked_counts(target, counts)
     if any(site.is_masked for site in target.sites):
-        copies = copies * (target.once("active", z) > 0)
+        copies = copies * (target.entry("active", z) > 0)
     if not copies.any():
         raise ValueError("Every row is masked or has a count of 0, so there are no data to fit.")
 

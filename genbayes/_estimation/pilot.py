@@ -28,7 +28,7 @@ class Pilot:
         return xr.Dataset({"variability_ratio": ("parameter", self.ratios)}, {"parameter": names})
 
 
-def spaced(draws: Draws, count: int = _POINTS) -> np.ndarray:
+def evenly_spaced(draws: Draws, count: int = _POINTS) -> np.ndarray:
     return draws.flat[np.linspace(0, len(draws.flat) - 1, count).astype(int)]
 
 
@@ -39,7 +39,7 @@ def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndar
     widths = cov_root if cov_root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(cov_root), axis=0)
     steps = np.diag(widths)
     sensitivity, variability = np.zeros((2, target.size))
-    for z in spaced(draws, _POINTS if target.size < 100 else _POINTS // 2):
+    for z in evenly_spaced(draws, _POINTS if target.size < 100 else _POINTS // 2):
         points = np.vstack([z, z + steps, z - steps])
         totals = np.concatenate([terms @ design.counts for terms in target.terms(points)])
         sensitivity += (totals[1:] - totals[0]).reshape(2, -1).sum(0) / widths**2
@@ -83,7 +83,7 @@ def _residual_share(problem: Problem, draws: Draws) -> float:
     """How much of J is not the pilot's own spread. Near 0, any high rate confirms itself."""
     counts, gradients = problem.design.counts, problem.target.row_gradients
     at_centre = counts @ gradients(draws.flat.mean(0)) ** 2
-    overall = np.mean([counts @ gradients(z) ** 2 for z in spaced(draws, 10)], axis=0)
+    overall = np.mean([counts @ gradients(z) ** 2 for z in evenly_spaced(draws, 10)], axis=0)
     return float(np.mean(at_centre[overall > 0] / overall[overall > 0]))
 
 

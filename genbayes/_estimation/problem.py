@@ -52,7 +52,7 @@ class Minimisation:
         """A site whose rows read each other more widely than their dependence allows, if any."""
         target, z = self.target, self.starts.points[0]
         if is_custom := any(site.is_custom for site in target.sites):
-            for site, moved in zip(target.sites, target.once("coupling", z), strict=True):
+            for site, moved in zip(target.sites, target.entry("coupling", z), strict=True):
                 if moved > 1e-9:
                     return site.name
         # A site may have fewer rows than the data that it pools, such as one for each event.

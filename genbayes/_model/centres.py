@@ -11,9 +11,9 @@ import numpy as np
 from numpyro.distributions import Distribution, ExpandedDistribution, Independent, constraints
 
 from genbayes._compiling import totals
+from genbayes._compiling.differences import differences
 from genbayes._compiling.tracing import trace
 from genbayes._model import latents
-from genbayes._compiling.differences import differences
 from genbayes._model.factors import Factor
 from genbayes._model.messages import unwrap
 from genbayes._model.observations import broadcasts_to
@@ -73,7 +73,7 @@ def residuals_of(target: Target, counts: np.ndarray) -> Residuals:
     If no site has either, they are read from the code of the losses. Masked observations are NaN.
     """
     enough = max(_ENOUGH, 10 * target.size)
-    weights = counts * target.once("weights", np.zeros(target.size))
+    weights = counts * target.entry("weights", np.zeros(target.size))
 
     def evaluate(_: None, z: jax.Array) -> dict[str, Any]:
         sites = target.call.run(partial(latents.constrain, target.layout, z))[0]
@@ -93,6 +93,6 @@ def residuals_of(target: Target, counts: np.ndarray) -> Residuals:
     traced = trace(evaluate, None, np.zeros(target.size))
 
     def at(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return traced.once("residuals", z), -totals.jacobian(traced, "residuals", z)
+        return traced.entry("residuals", z), -totals.jacobian(traced, "residuals", z)
 
     return at

@@ -30,7 +30,7 @@ def usable_starts(
 
     def first_usable(points: Iterable[np.ndarray]) -> list[np.ndarray]:
         usable = (
-            z for z in points if np.isfinite(np.r_[target.probe(every_row, z, 1.0)[:2]]).all()
+            z for z in points if np.isfinite(np.r_[target.evaluate(every_row, z, 1.0)[:2]]).all()
         )
         return list(islice(usable, count))
 
@@ -48,7 +48,7 @@ def check_gradients(target: Target, points: np.ndarray) -> None:
     ):
         totals = []
         for z in points:
-            _, gradient, by_site = target.probe(no_rows, z, 0.0, alone)
+            _, gradient, by_site = target.evaluate(no_rows, z, 0.0, alone)
             if np.any(np.isfinite(gradient) & (gradient != 0)):
                 break
             totals.append(by_site[index])
@@ -65,7 +65,7 @@ def check_gradients(target: Target, points: np.ndarray) -> None:
 def describe_undefined(target: Target, z: np.ndarray) -> str:
     """Where and why the loss is not a number at `z`, which lies just downhill of a usable point."""
     no_rows = jax.device_put(np.zeros(target.num_rows))
-    totals = target.probe(no_rows, z, 0.0)[2]
+    totals = target.evaluate(no_rows, z, 0.0)[2]
     names = [
         s.name for s, total in zip(target.sites, totals, strict=True) if not np.isfinite(total)
     ]
@@ -123,7 +123,7 @@ def _explain_failure(target: Target, z: np.ndarray) -> NoReturn:
                 f"The prior at site '{name}' has log density {density} wherever the parameters "
                 "start. Check its arguments for NaN and for values out of range."
             )
-    gradient = target.probe(np.ones(target.num_rows), z, 1.0)[1]
+    gradient = target.evaluate(np.ones(target.num_rows), z, 1.0)[1]
     raise ValueError(
         f"The gradient with respect to {target.sites_of(~np.isfinite(gradient))} is NaN or "
         f"infinite, though the losses at {[site.name for site in target.sites]} are finite. Look "

@@ -98,7 +98,7 @@ class Target:
     sites: list[DataSite]
     axes: dict[str, Axes]
     traced: Traced
-    _last_bound: dict[str, Any] = field(default_factory=dict, init=False)
+    _last_form: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def latents(self) -> list[Latent]:
@@ -146,7 +146,7 @@ class Target:
     @cached_property
     def _trial(self) -> Trial:
         def plain(weights: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
-            return self.probe(jax.device_put(weights), z, 0.0)
+            return self.evaluate(jax.device_put(weights), z, 0.0)
 
         return Trial(plain, self.size, self.num_rows)
 
@@ -160,7 +160,7 @@ class Target:
             if quadratic.split(self.traced.program) is None:
                 return None
             weights, z = np.ones(self.num_rows), self._trial.point
-            return weights, self.probe(self._expanded(weights, -z / 2), z, 0.0)
+            return weights, self.evaluate(self._expanded(weights, -z / 2), z, 0.0)
 
         return self._trial.passes(attempt)
 
@@ -177,63 +177,65 @@ class Target:
 
         return self._trial.passes(attempt)
 
-    def bind(self, weights: np.ndarray, z: np.ndarray) -> Any:
+    def prepare_weights(self, weights: np.ndarray, z: np.ndarray) -> Any:
         """Row weights as compiled code takes them: if possible, a quadratic form round `z`."""
         return self._expanded(weights, z) if self._is_quadratic else jax.device_put(weights)
 
     def _expanded(self, weights: np.ndarray, z: np.ndarray) -> quadratic.Quadratic:
         program = self.traced.program
-        known, curvature = self._last_bound.get("curvature", (None, None))
+        known, curvature = self._last_form.get("curvature", (None, None))
         is_new = known is None or not np.array_equal(known, weights)
         form = program.compiled(quadratic.expand)(self.traced.data, weights, z, is_new)
         if not is_new:
             return form._replace(curvature=curvature)
-        self._last_bound["curvature"] = weights, form.curvature
+        self._last_form["curvature"] = weights, form.curvature
         return form
 
-    def compress(self, weights: np.ndarray, region: np.ndarray) -> tuple[Traced, Any]:
+    def fastest_total(self, weights: np.ndarray, region: np.ndarray) -> tuple[Traced, Any]:
         """The cheapest code and bound weights that give the total loss round the points `region`.
 
         Summing products of the data squares their condition number, so a quadratic form has to
         prove accurate there.
         """
         if self._is_quadratic:
-            form = self.bind(weights, region[0])
-            if all(self.probe(form, z, 0.0)[2][0] < _MAX_REACH for z in region[1:]):
+            form = self.prepare_weights(weights, region[0])
+            if all(self.evaluate(form, z, 0.0)[2][0] < _MAX_REACH for z in region[1:]):
                 return self.traced, form
         traced, weights = self._subsets.merged(weights)
-        bound = jax.device_put(weights)
-        return traced, Blocked(bound) if traced is self.traced and self._sums_in_blocks else bound
+        prepared = jax.device_put(weights)
+        return traced, Blocked(
+            prepared
+        ) if traced is self.traced and self._sums_in_blocks else prepared
 
-    def probe(
-        self, bound: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
+    def evaluate(
+        self, prepared: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
     ) -> tuple[float, np.ndarray, np.ndarray]:
-        """The value and gradient of a sum of energies, and the extras of `totals.probe`."""
+        """The value and gradient of a sum of energies, and the extras of `totals.evaluate`."""
         sites = np.zeros(len(self.sites)) if sites is None else sites
-        compiled = self.traced.program.compiled(totals.probe, len(z))
-        out = np.asarray(compiled(self.traced.data, bound, np.concatenate([z, [prior], sites])))
+        compiled = self.traced.program.compiled(totals.evaluate, len(z))
+        out = np.asarray(compiled(self.traced.data, prepared, np.concatenate([z, [prior], sites])))
         return out[0], out[1 : len(z) + 1], out[len(z) + 1 :]
 
     def objective(self, weighting: Weighting, *, prior: float = 1.0) -> Objective:
         """Minus the log posterior, or with `prior=0` the total loss, with its gradient."""
-        (weights, adjustment), bound = weighting, None
+        (weights, adjustment), prepared = weighting, None
 
         def plain(z: np.ndarray, prior: float = prior) -> tuple[float, np.ndarray]:
-            nonlocal bound
-            if bound is not None:
-                value, gradient, extras = self.probe(bound, z, prior)
-                is_form = isinstance(bound, quadratic.Quadratic)
+            nonlocal prepared
+            if prepared is not None:
+                value, gradient, extras = self.evaluate(prepared, z, prior)
+                is_form = isinstance(prepared, quadratic.Quadratic)
                 if not is_form or extras[0] <= _MAX_CANCELLATION * abs(value):
                     return value, gradient
-            bound = self.bind(weights, z)
-            return self.probe(bound, z, prior)[:2]
+            prepared = self.prepare_weights(weights, z)
+            return self.evaluate(prepared, z, prior)[:2]
 
         if adjustment is None:
             return plain
 
         def adjusted(z: np.ndarray) -> tuple[float, np.ndarray]:
             loss, slope = plain(adjustment(z), 0.0)
-            value, gradient, _ = self.probe(jax.tree.map(np.zeros_like, bound), z, prior)
+            value, gradient, _ = self.evaluate(jax.tree.map(np.zeros_like, prepared), z, prior)
             return loss + value, adjustment.pull_back(slope) + gradient
 
         return adjusted
@@ -244,7 +246,7 @@ class Target:
 
     def sums(self, groups: sparse.csr_array, points: np.ndarray) -> Iterator[np.ndarray]:
         """`groups @ terms`, in batches of shape (points, groups)."""
-        traced, columns = self._subsets.holding(used := np.unique(groups.indices))
+        traced, columns = self._subsets.with_rows(used := np.unique(groups.indices))
         batches = traced.stream("terms", points)
         if groups.shape[0] == groups.nnz == self.num_rows and np.all(groups.diagonal() == 1):
             # Each row is a group of its own.
@@ -271,9 +273,9 @@ class Target:
         values = self.traced.map("values" if deterministic else "parameters", points)
         return {name: value for entry in values for name, value in entry.items()}
 
-    def once(self, name: str, z: np.ndarray) -> Any:
+    def entry(self, name: str, z: np.ndarray) -> Any:
         """An output that is much the same at any `z`: "active", "observed" or "coupling"."""
-        return self.traced.once(name, z)
+        return self.traced.entry(name, z)
 
     def with_fields(self, fields: dict[str, np.ndarray]) -> "Target":
         """The same target, with these fields or networks observed instead."""

@@ -17,7 +17,7 @@ def mean_weights(target: Target, z: np.ndarray) -> Callable[[sparse.csr_array], 
     """
     if not target.is_scaled:
         return lambda groups: np.ones(groups.shape[0])
-    weights, entries = target.once("weights", z), target.once("active", z)
+    weights, entries = target.entry("weights", z), target.entry("active", z)
 
     def of(groups: sparse.csr_array) -> np.ndarray:
         total = groups @ weights

@@ -41,7 +41,7 @@ class InformationMatching(Selector):
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         if self.variant == "invariant":
-            return matched(problem, rng)
+            return matching_rate(problem, rng)
         information = godambe(problem, identification_of(problem), rng)
         require_full_rank(problem, information.whitened)
         evidence = information.evidence(problem.target.names)
@@ -70,7 +70,7 @@ class InformationMatching(Selector):
         return Chart(label.capitalize(), label, caption, own_rates, reference=eta)
 
 
-def matched(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
+def matching_rate(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
     """The invariant rate, at the loss's minimum if it has one, and otherwise over pilot draws."""
     identification, names = identification_of(problem), problem.target.names
     if identification.is_regular:

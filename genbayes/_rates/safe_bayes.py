@@ -10,9 +10,9 @@ import xarray as xr
 from genbayes._estimation.problem import Problem
 from genbayes._model.inputs.options import check_count, check_option
 from genbayes._rates.costs import Costs, is_noise, one_nat
-from genbayes._rates.information_matching import matched
+from genbayes._rates.information_matching import matching_rate
 from genbayes._rates.selector import Chart, Choice, Selector
-from genbayes._rates.sequential import Pass, checked_sequence
+from genbayes._rates.sequential import Pass, checked_scorer
 from genbayes._sampling.seeds import new_seed
 
 MAX_GRID = 200
@@ -127,7 +127,7 @@ class SafeBayes(Selector):
     def _grid(self, problem: Problem, rng: np.random.Generator) -> np.ndarray:
         if self.grid is not None:
             return np.array(self.grid)
-        top = 1.0 if problem.target.is_likelihood else matched(problem, rng, roughly=True).eta
+        top = 1.0 if problem.target.is_likelihood else matching_rate(problem, rng, roughly=True).eta
         return top * 0.5 ** np.arange(8)
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
@@ -139,16 +139,14 @@ class SafeBayes(Selector):
                 "SafeBayes predicts each row from the others, but the data are one row, as under "
                 "to_event or one multivariate distribution. Give them a plate of rows, or fix eta."
             )
-        sequence = checked_sequence(
-            problem, orders[0], self.variant, self._start(problem), "SafeBayes"
-        )
+        scorer = checked_scorer(problem, orders[0], self.variant, self._start(problem), "SafeBayes")
         grid = self._grid(problem, rng)
-        sequence = replace(sequence, nat=one_nat(problem.target, grid.max()))
+        scorer = replace(scorer, nat=one_nat(problem.target, grid.max()))
         passes = [Pass(eta, order, new_seed(rng)) for eta in grid for order in orders]
-        found = problem.engine.workers.map(sequence.run, passes, label="Safe-Bayes")
+        found = problem.engine.workers.map(scorer.run, passes, label="Safe-Bayes")
         costs = [found[index : index + len(orders)] for index in range(0, len(found), len(orders))]
 
-        is_scored = ~_noise(costs, grid, sequence.nat)
+        is_scored = ~_noise(costs, grid, scorer.nat)
         delay = int(is_scored.argmax(1).max())
         is_scored[:, :delay] = False
         totals, errors = _totals(costs, is_scored)
@@ -161,7 +159,7 @@ class SafeBayes(Selector):
             )
         best = int(np.argmin(np.where(np.isfinite(totals), totals, np.inf)))
         eta = grid[best]
-        notices = _doubts(best, grid, totals, errors, sequence.nat)
+        notices = _doubts(best, grid, totals, errors, scorer.nat)
         notices += self._on_noise(is_scored, design.unit)
         if self.start is not None:
             is_scored, delay = np.ones_like(is_scored), 0
@@ -171,7 +169,7 @@ class SafeBayes(Selector):
             coords={"eta": grid},
             attrs={
                 "variant": self.variant,
-                "start": sequence.start + delay,
+                "start": scorer.start + delay,
                 "skipped": int(np.sum(~is_scored[:, delay:])),
                 "shuffles": shuffles,
             },

@@ -7,7 +7,7 @@ import xarray as xr
 
 from genbayes._estimation.godambe import godambe, require_full_rank
 from genbayes._estimation.identification import Identification, identification_of
-from genbayes._estimation.pilot import pilot, spaced
+from genbayes._estimation.pilot import evenly_spaced, pilot
 from genbayes._estimation.problem import Problem
 from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment
 from genbayes._rates.selector import Chart, Choice, Selector
@@ -111,7 +111,7 @@ def _in_hierarchy(
     # In this basis the block's Σ is the identity.
     basis = np.linalg.solve(root, covariance[block]).T
     loss = target.objective(problem.at(eta), prior=0)
-    points = spaced(draws)
+    points = evenly_spaced(draws)
     sensitivity = np.mean([secant_curvature(loss, z, basis) for z in points], axis=0)
     spreads = [
         design.variability(

@@ -88,7 +88,7 @@ def _means(
 
 
 @dataclass(frozen=True)
-class Sequence:
+class Scorer:
     """How to score a pass.
 
     `variant` is "randomized", "in-model" or "predictive". An error below `nat` is negligible.
@@ -101,7 +101,7 @@ class Sequence:
     min_draws: int = 256
 
     def __reduce__(self) -> tuple[type, tuple[Problem, str, int, float, int]]:
-        return Sequence, (self.problem, self.variant, self.start, self.nat, self.min_draws)
+        return Scorer, (self.problem, self.variant, self.start, self.nat, self.min_draws)
 
     @cached_property
     def _unconstrain(self) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
@@ -221,9 +221,9 @@ class Sequence:
             chain.move(posterior_after(done), weights)
 
 
-def checked_sequence(
+def checked_scorer(
     problem: Problem, steps: sparse.csr_array, variant: str, start: int, verb: str
-) -> Sequence:
+) -> Scorer:
     if start >= steps.shape[0]:
         raise ValueError(
             f"{verb} leaves the first {start} {problem.design.unit} unscored, but there are only "
@@ -231,4 +231,4 @@ def checked_sequence(
         )
     problem.require_separate_rows(verb)
     check_refits(problem, has_private_latents(problem, steps, problem.starts.points[0]).sum(), verb)
-    return Sequence(problem, variant, start)
+    return Scorer(problem, variant, start)

@@ -106,7 +106,7 @@ def _evidence_of(target: Target) -> _Evidence:
     if "pure_callback" in words:
         # The code does not show what a callback computes. Any point with no symmetry serves.
         z = np.cos(1.0 + np.arange(target.size))
-        values = np.hstack([target.once(name, z) for name in ("log_prior", "terms")])
+        values = np.hstack([target.entry(name, z) for name in ("log_prior", "terms")])
     return _Evidence(hashlib.sha256("\n".join(words).encode()).hexdigest(), values)
 
 

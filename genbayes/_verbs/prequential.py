@@ -11,7 +11,7 @@ from genbayes._model.inputs.options import check_count, check_option
 from genbayes._rates.choices import as_selector
 from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.selector import Selector
-from genbayes._rates.sequential import Pass, checked_sequence
+from genbayes._rates.sequential import Pass, checked_scorer
 from genbayes._sampling.choices import Options
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import new_seed, seed_of
@@ -144,10 +144,10 @@ def prequential(
     check_count("start", start, int(target.has_improper_prior))
 
     steps = problem.design.steps(None)
-    sequence = checked_sequence(problem, steps, variant, start, "prequential")
+    scorer = checked_scorer(problem, steps, variant, start, "prequential")
     choice = selector._choose(problem, rng)
     nat = one_nat(target, choice.eta)
-    run = replace(sequence, nat=nat, min_draws=num_samples).run
+    run = replace(scorer, nat=nat, min_draws=num_samples).run
     passes = [Pass(choice.eta, steps, new_seed(rng))]
     (costs,) = problem.engine.workers.map(run, passes, label="Prequential")
     mcse = np.sqrt(costs.variance(np.ones(len(costs.pointwise), bool)))

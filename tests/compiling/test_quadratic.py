@@ -43,11 +43,11 @@ def positive_slope(X, y):
 def test_the_compressed_energy_is_the_plain_one(model, args):
     rng, target = np.random.default_rng(0), target_of(model, *args)
     weights = rng.poisson(1.0, ROWS).astype(float)
-    assert isinstance(target.bind(weights, np.zeros(target.size)), Quadratic)
+    assert isinstance(target.prepare_weights(weights, np.zeros(target.size)), Quadratic)
     compressed = target.objective(Weighting(weights))
     points = rng.normal(size=(3, target.size))
     for z in [*points, np.array([1e7, 2.0])] if model is regression else points:
-        value, gradient, _ = target.probe(weights, z, 1.0)
+        value, gradient, _ = target.evaluate(weights, z, 1.0)
         assert compressed(z)[0] == pytest.approx(value, rel=1e-10)
         np.testing.assert_allclose(compressed(z)[1], gradient, rtol=1e-7)
 

@@ -62,7 +62,7 @@ def total_and_gradient(traced, weights, z):
 def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
     target, z = with_parameters(site), np.array([0.3, -0.2, 0.1])
     weights = np.arange(ROWS) * (np.arange(ROWS) % 6 == 5) * 1.0
-    traced, fewer = target.compress(weights, z[None])
+    traced, fewer = target.fastest_total(weights, z[None])
     assert len(fewer) == ROWS // 4
     whole = total_and_gradient(target.traced, weights, z)
     np.testing.assert_allclose(total_and_gradient(traced, fewer, z), whole, rtol=1e-12)
@@ -98,7 +98,7 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
 )
 def test_rows_that_meet_or_know_their_place_are_left_whole(predict):
     target = with_parameters(absolute(predict))
-    traced, weights = target.compress(np.eye(ROWS)[0], np.zeros((1, target.size)))
+    traced, weights = target.fastest_total(np.eye(ROWS)[0], np.zeros((1, target.size)))
     assert traced is target.traced
     assert len(weights) == ROWS
 
@@ -107,7 +107,9 @@ def test_a_fit_in_blocks_has_the_exact_posterior(monkeypatch):
     monkeypatch.setattr(blocks, "_ROWS", 2)
     y = np.random.default_rng(0).normal(size=101)
     assert_moments(draws_of(fit(toy, y, eta=0.5), "theta"), *toy_posterior(y, 0.5))
-    assert isinstance(target_of(toy, y).compress(np.ones(101), np.zeros((1, 1)))[1], blocks.Blocked)
+    assert isinstance(
+        target_of(toy, y).fastest_total(np.ones(101), np.zeros((1, 1)))[1], blocks.Blocked
+    )
 
 
 def test_repeated_rows_are_merged_into_the_exact_posterior():
@@ -115,7 +117,7 @@ def test_repeated_rows_are_merged_into_the_exact_posterior():
         rate = numpyro.sample("rate", dist.Beta(1, 1).expand([3]))
         numpyro.sample("y", dist.Bernoulli(rate[group]), obs=y)
 
-    _, weights = target_of(model, GROUP, Y > 0).compress(np.ones(ROWS), np.zeros((1, 3)))
+    _, weights = target_of(model, GROUP, Y > 0).fastest_total(np.ones(ROWS), np.zeros((1, 3)))
     assert np.count_nonzero(weights) == 6
     a, b = (1 + 0.5 * np.bincount(GROUP, side) for side in (Y > 0, Y <= 0))
     sd = np.sqrt(a * b / (a + b + 1)) / (a + b)
@@ -150,7 +152,7 @@ def test_a_short_cut_that_is_wrong_is_not_used(monkeypatch):
     monkeypatch.setattr(quadratic, "_MAX_FEATURES", 3)
     target = with_parameters(absolute(lambda b: jnp.cumsum(X @ b / 7)))
     assert quadratic.split(target.traced.program) is not None
-    traced, weights = target.compress(np.eye(ROWS)[5], np.zeros((1, 3)))
+    traced, weights = target.fastest_total(np.eye(ROWS)[5], np.zeros((1, 3)))
     assert traced is target.traced
     assert isinstance(weights, jax.Array)
 

@@ -73,7 +73,7 @@ def _forecast(target: Target, draw: Values, call: Call) -> Forecast | Exception:
 
     try:
         check_ranges(traced := trace(run, None, draw), draw, names=("all",))
-        return traced.once("all", draw)
+        return traced.entry("all", draw)
     except Exception as error:
         return error
 

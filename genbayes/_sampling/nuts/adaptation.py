@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from genbayes._sampling.nuts.chains import Chains
+from genbayes._sampling.nuts.chains import ChainGroup
 from genbayes._sampling.nuts.kernel import ChainDraws
 from genbayes._sampling.search.whitening import refined_root
 
@@ -24,20 +24,20 @@ def warmup_windows(steps: int, first: int) -> list[int]:
     return [*windows, last]
 
 
-def rewhiten(ensemble: Chains, paths: list[ChainDraws]) -> Chains:
+def rewhiten(group: ChainGroup, paths: list[ChainDraws]) -> ChainGroup:
     u, gradient = np.stack([p.u for p in paths]), np.stack([p.gradient for p in paths])
     # A step longer than this was making up for a scale that has now been mended.
-    chains = [chain._replace(step_size=min(chain.step_size, 1.5)) for chain in ensemble.chains]
-    return ensemble._replace(chains=chains, cov_root=refined_root(ensemble.cov_root, u, gradient))
+    chains = [chain._replace(step_size=min(chain.step_size, 1.5)) for chain in group.chains]
+    return group._replace(chains=chains, cov_root=refined_root(group.cov_root, u, gradient))
 
 
-def heed_divergences(ensemble: Chains, paths: list[ChainDraws]) -> Chains:
+def raise_accept_prob(group: ChainGroup, paths: list[ChainDraws]) -> ChainGroup:
     """Aim at a higher acceptance rate, and so a shorter step, if a window kept diverging."""
     diverging = np.concatenate([path.statistics["diverging"][_SETTLING:] for path in paths])
-    higher = [rate for rate in _CAUTIOUS_ACCEPT_PROBS if rate > ensemble.accept_prob]
+    higher = [rate for rate in _CAUTIOUS_ACCEPT_PROBS if rate > group.accept_prob]
     if higher and diverging.sum() >= max(3, len(diverging) / 200):
-        return ensemble._replace(accept_prob=higher[0])
-    return ensemble
+        return group._replace(accept_prob=higher[0])
+    return group
 
 
 def is_standard_normal(paths: list[ChainDraws]) -> bool:

@@ -12,7 +12,7 @@ from genbayes._sampling.search.modes import Mode
 _STUCK_SHARE = 0.2
 
 
-class Chains(NamedTuple):
+class ChainGroup(NamedTuple):
     """Chains that share a scale and a target acceptance rate, and any mode that they began at."""
 
     chains: list[Chain]
@@ -26,7 +26,7 @@ def is_stuck(paths: list[ChainDraws]) -> bool:
     return any(path.statistics["diverging"].mean() > _STUCK_SHARE for path in paths)
 
 
-def stack(paths: list[ChainDraws], ensemble: Chains) -> Draws:
+def stack(paths: list[ChainDraws], group: ChainGroup) -> Draws:
     """The draws of several chains, cut to the length of the shortest."""
     count, chains = min(len(path.z) for path in paths), [path.end for path in paths]
     found = {
@@ -41,11 +41,11 @@ def stack(paths: list[ChainDraws], ensemble: Chains) -> Draws:
         "lp": -found["potential_energy"],
     }
     z = np.stack([path.z[:count] for path in paths])
-    return Draws(z, statistics, ensemble.cov_root, ensemble.mode, ensemble._replace(chains=chains))
+    return Draws(z, statistics, group.cov_root, group.mode, group._replace(chains=chains))
 
 
-def salvage(made: list[ChainDraws | None], ensemble: Chains) -> Draws | None:
+def salvage(made: list[ChainDraws | None], group: ChainGroup) -> Draws | None:
     """The draws of interrupted chains, less any that a small pool had hardly begun."""
     paths = [path for path in made if path is not None]
     longest = max((len(path.z) for path in paths), default=0)
-    return stack([p for p in paths if 10 * len(p.z) > longest], ensemble) if longest else None
+    return stack([p for p in paths if 10 * len(p.z) > longest], group) if longest else None

@@ -10,14 +10,14 @@ import numpy as np
 from genbayes._model.target import Objective, Weighting
 from genbayes._sampling.engine import Draws, Engine
 from genbayes._sampling.nuts import adaptation
-from genbayes._sampling.nuts.chains import Chains, is_stuck, salvage, stack
+from genbayes._sampling.nuts.chains import ChainGroup, is_stuck, salvage, stack
 from genbayes._sampling.nuts.following import NutsFollower
 from genbayes._sampling.nuts.health import health
 from genbayes._sampling.nuts.kernel import Chain, ChainDraws, ChainTask, Kernel
 from genbayes._sampling.search import modes
 from genbayes._sampling.search.convergence import MAX_ROUNDING
 from genbayes._sampling.search.starts import NEGLIGIBLE
-from genbayes._sampling.search.whitening import coordinate_widths, stretch
+from genbayes._sampling.search.whitening import coordinate_widths, unwhiten
 from genbayes._sampling.seeds import new_seed
 from genbayes._sampling.workers import Interrupted, in_background
 
@@ -58,7 +58,7 @@ class Nuts(Engine):
         task = ChainTask(Chain(origin, 1.0), self._as_root(origin), steps=0, seed=0)
         in_background(partial(self.kernel.run, target, Weighting(np.ones(target.num_rows))), task)
 
-    def start(self, weighting: Weighting, num_chains: int, rng: np.random.Generator) -> Chains:
+    def start(self, weighting: Weighting, num_chains: int, rng: np.random.Generator) -> ChainGroup:
         """Chains round the modes if those are typical of the posterior, else at the starts."""
         objective, found = self.target.objective(weighting), self.starts.usable_modes(weighting)
         accept_prob = self.target_accept_prob or adaptation.USUAL_ACCEPT_PROB
@@ -71,65 +71,66 @@ class Nuts(Engine):
                 chains = [
                     near(mode.z, mode.cov_root) for mode in (massive * num_chains)[:num_chains]
                 ]
-                return Chains(chains, self._as_root(best.cov_root), accept_prob, best)
+                return ChainGroup(chains, self._as_root(best.cov_root), accept_prob, best)
         if (guess := self.starts.better_start(weighting)) is not None:
             widths = coordinate_widths(objective, guess)
             chains = [_near(objective, rng, _FIRST_STEP, guess, widths) for _ in range(num_chains)]
-            return Chains(chains, self._as_root(widths), accept_prob)
+            return ChainGroup(chains, self._as_root(widths), accept_prob)
         points = self.starts.points if weighting.adjustment is None else weighting.adjustment.centre
         chains = [Chain(z, _FIRST_STEP) for z in np.resize(points, (num_chains, self.target.size))]
         slopes = np.median([abs(objective(z)[1]) for z in self.starts.points], axis=0)
         cov_root = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
-        return Chains(chains, self._as_root(cov_root), accept_prob)
+        return ChainGroup(chains, self._as_root(cov_root), accept_prob)
 
-    def unstuck(self, weighting: Weighting, ensemble: Chains, rng: np.random.Generator) -> Chains:
+    def unstuck(
+        self, weighting: Weighting, group: ChainGroup, rng: np.random.Generator
+    ) -> ChainGroup:
         """A fresh start, if chains carried over from another posterior have missed the mass."""
-        if not self.starts.has_far_better_guess(weighting, [chain.z for chain in ensemble.chains]):
-            return ensemble
-        fresh = self.start(weighting, len(ensemble.chains), rng)
+        if not self.starts.has_far_better_guess(weighting, [chain.z for chain in group.chains]):
+            return group
+        fresh = self.start(weighting, len(group.chains), rng)
         # The neck of a funnel is lower still, and holds no mass.
-        return ensemble if fresh.mode is None else fresh
+        return group if fresh.mode is None else fresh
 
     def advance(
         self,
         weighting: Weighting,
-        ensemble: Chains,
+        group: ChainGroup,
         steps: int,
         rng: np.random.Generator,
         *,
         tune: bool = False,
         on_steps: Callable[[int], Any] = lambda count: None,
-    ) -> tuple[Chains, list[ChainDraws]]:
-        aim = ensemble.accept_prob if tune else None
+    ) -> tuple[ChainGroup, list[ChainDraws]]:
+        aim = group.accept_prob if tune else None
         tasks = [
-            ChainTask(chain, ensemble.cov_root, steps, new_seed(rng), aim)
-            for chain in ensemble.chains
+            ChainTask(chain, group.cov_root, steps, new_seed(rng), aim) for chain in group.chains
         ]
         paths = self.workers.map(
             partial(self.kernel.run, self.target, weighting), tasks, on_steps=on_steps
         )
-        return ensemble._replace(chains=[path.end for path in paths]), paths
+        return group._replace(chains=[path.end for path in paths]), paths
 
     def warm(
         self,
         weighting: Weighting,
-        ensemble: Chains,
+        group: ChainGroup,
         steps: int,
         rng: np.random.Generator,
         on_steps: Callable[[int], Any] = lambda count: None,
-    ) -> Chains:
+    ) -> ChainGroup:
         """Adapt the covariance and the step size, for at most `steps` steps."""
         advance = partial(self.advance, weighting, rng=rng, tune=True, on_steps=on_steps)
-        *windows, last = adaptation.warmup_windows(steps, first=8 if ensemble.mode is None else 25)
+        *windows, last = adaptation.warmup_windows(steps, first=8 if group.mode is None else 25)
         for index, length in enumerate(windows):
-            ensemble, paths = advance(ensemble, length)
-            ensemble = adaptation.rewhiten(ensemble, paths)
+            group, paths = advance(group, length)
+            group = adaptation.rewhiten(group, paths)
             if self.target_accept_prob is None:
-                ensemble = adaptation.heed_divergences(ensemble, paths)
-            if ensemble.mode is not None and adaptation.is_standard_normal(paths):
+                group = adaptation.raise_accept_prob(group, paths)
+            if group.mode is not None and adaptation.is_standard_normal(paths):
                 on_steps(len(paths) * sum(windows[index + 1 :]))
                 break
-        return advance(ensemble, last)[0]
+        return advance(group, last)[0]
 
     def sample(
         self,
@@ -139,27 +140,25 @@ class Nuts(Engine):
         num_samples: int,
         num_warmup: int = 200,
         num_chains: int = 1,
-        near: Chains | None = None,
+        near: ChainGroup | None = None,
         label: str | None = None,
     ) -> Draws:
         if near is None:
-            ensemble = self.start(weighting, num_chains, rng)
+            group = self.start(weighting, num_chains, rng)
         else:
-            ensemble = near._replace(chains=(near.chains * num_chains)[:num_chains])
-            ensemble = self.unstuck(weighting, ensemble, rng)
+            group = near._replace(chains=(near.chains * num_chains)[:num_chains])
+            group = self.unstuck(weighting, group, rng)
         with self.workers.bar(label, num_chains * (num_warmup + num_samples)) as bar:
             try:
-                ensemble = self.warm(weighting, ensemble, num_warmup, rng, bar.update)
+                group = self.warm(weighting, group, num_warmup, rng, bar.update)
             except Interrupted:
                 raise Interrupted from None
             try:
-                ensemble, paths = self.advance(
-                    weighting, ensemble, num_samples, rng, on_steps=bar.update
-                )
+                group, paths = self.advance(weighting, group, num_samples, rng, on_steps=bar.update)
             except Interrupted as stop:
-                raise Interrupted(salvage(stop.made, ensemble)) from None
-        draws = stack(paths, ensemble)
-        mode = ensemble.mode if near is None else None
+                raise Interrupted(salvage(stop.made, group)) from None
+        draws = stack(paths, group)
+        mode = group.mode if near is None else None
         self.starts.check_stayed(weighting, draws.flat, draws.energy, is_stuck(paths), mode)
         if np.spacing(abs(draws.energy).min()) > MAX_ROUNDING:
             self.starts.refuse_rounding()
@@ -185,6 +184,6 @@ def _near(
     objective: Objective, rng: np.random.Generator, step_size: float, z: np.ndarray, cov_root: Any
 ) -> Chain:
     """A chain that starts one random step from `z`, unless that step ends somewhere improbable."""
-    moved = z + stretch(cov_root, rng.normal(size=len(z)))
+    moved = z + unwhiten(cov_root, rng.normal(size=len(z)))
     is_near = 0 <= objective(moved)[0] - objective(z)[0] < NEGLIGIBLE + len(z)
     return Chain(moved if is_near else z, step_size)

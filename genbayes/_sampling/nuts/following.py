@@ -32,15 +32,15 @@ class NutsFollower(Follower):
         self._start()
 
     def _start(self) -> None:
-        self.ensemble = self.engine.start(self.weighting, 1, self.rng)
+        self.group = self.engine.start(self.weighting, 1, self.rng)
         self._warm(_FIRST_WARMUP)
 
     def _warm(self, steps: int) -> None:
-        self.ensemble, self.made = (
-            self.engine.warm(self.weighting, self.ensemble, steps, self.rng),
+        self.group, self.made = (
+            self.engine.warm(self.weighting, self.group, steps, self.rng),
             (),
         )
-        self._restart_if(self.ensemble.chains[0].step_size < _SHORTEST_STEP)
+        self._restart_if(self.group.chains[0].step_size < _SHORTEST_STEP)
 
     def _restart_if(self, has_stalled: bool) -> bool:
         if restarts := bool(self.restarts and has_stalled):
@@ -49,7 +49,7 @@ class NutsFollower(Follower):
         return restarts
 
     def draw(self, count: int) -> Run:
-        self.ensemble, (more,) = self.engine.advance(self.weighting, self.ensemble, count, self.rng)
+        self.group, (more,) = self.engine.advance(self.weighting, self.group, count, self.rng)
         self.made += (more,)
         path = joined(self.made)
         # The energy's gradient has mean 0, unless the support has a wall, at which NUTS diverges.
@@ -68,9 +68,9 @@ class NutsFollower(Follower):
     def move(self, weighting: Weighting, weights: np.ndarray) -> None:
         path, chances = joined(self.made), weights + 1e-300
         z = path.z[self.rng.choice(len(chances), p=chances / chances.sum())]
-        moved = self.ensemble._replace(chains=[Chain(z, path.end.step_size)], mode=None)
+        moved = self.group._replace(chains=[Chain(z, path.end.step_size)], mode=None)
         self.weighting = weighting
-        self.ensemble = self.engine.unstuck(weighting, rewhiten(moved, [path]), self.rng)
+        self.group = self.engine.unstuck(weighting, rewhiten(moved, [path]), self.rng)
         # One surprising row can change the posterior's shape as well as its place.
         is_close = effective_size(weights) > len(weights) / _SURPRISE
         self._warm(_SHORT_WARMUP if is_close else _LONG_WARMUP)

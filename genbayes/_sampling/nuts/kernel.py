@@ -18,7 +18,7 @@ from genbayes._compiling.program import Program
 from genbayes._compiling.totals import total_loss
 from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment, Target, Weighting
 from genbayes._sampling.nuts.keys import key_at
-from genbayes._sampling.search.whitening import stretch
+from genbayes._sampling.search.whitening import unwhiten
 from genbayes._sampling.workers import current_channel
 
 STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
@@ -51,7 +51,7 @@ class ChainTask(NamedTuple):
         """The start, and two points three sds from it in every whitened coordinate."""
         size = len(self.chain.z)
         signs = np.stack([np.zeros(size), np.ones(size), np.sign(np.cos(np.arange(size) ** 2))])
-        return self.chain.z + stretch(self.cov_root, 3 * signs)
+        return self.chain.z + unwhiten(self.cov_root, 3 * signs)
 
 
 class ChainDraws(NamedTuple):
@@ -95,12 +95,12 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
 
     Values travel in a few flat arrays, because XLA compiles one kernel for each array.
     """
-    data, (bound, adjustment, origin, cov_root), state, (seed, first, stop) = inputs
+    data, (prepared, adjustment, origin, cov_root), state, (seed, first, stop) = inputs
     size = len(origin)
 
     def potential(u: jax.Array) -> jax.Array:
-        z = origin + stretch(cov_root, u)
-        loss = total_loss(program, data, bound, z if adjustment is None else adjustment(z))
+        z = origin + unwhiten(cov_root, u)
+        loss = total_loss(program, data, prepared, z if adjustment is None else adjustment(z))
         return loss - program.call(data, "log_prior", z)
 
     # Traced once, though the first step and the leapfrog both use it.
@@ -169,8 +169,8 @@ class Kernel:
         if adjustment is None and size <= FREE_ADJUSTMENT_SIZE:
             adjustment = CurvatureAdjustment(np.zeros(size), np.eye(size))
         region = adjustment(task.region) if adjustment else task.region
-        traced, bound = target.compress(weighting.weights, region)
-        posterior = bound, adjustment, task.chain.z, task.cov_root
+        traced, prepared = target.fastest_total(weighting.weights, region)
+        posterior = prepared, adjustment, task.chain.z, task.cov_root
         log_step = np.log(task.chain.step_size)
         tuning = [log_step, log_step, 0, 0, log_step]
         state = np.hstack([np.zeros(2 * size + 1), task.target_accept_prob or 0, tuning])
@@ -211,7 +211,7 @@ class Kernel:
 def _path(task: ChainTask, parts: list[np.ndarray], state: np.ndarray) -> ChainDraws:
     size = len(task.chain.z)
     u, gradient, statistics = np.split(np.concatenate(parts), [size, 2 * size], axis=1)
-    z = task.chain.z + stretch(task.cov_root, u)
+    z = task.chain.z + unwhiten(task.cov_root, u)
     averaged_log_step = state[-4]
     end = Chain(z[-1] if len(z) else task.chain.z, float(np.exp(averaged_log_step)))
     return ChainDraws(end, z, u, gradient, dict(zip(STATISTICS, statistics.T, strict=True)))

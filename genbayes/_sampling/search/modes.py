@@ -7,7 +7,12 @@ from scipy import optimize
 
 from genbayes._model.target import Objective
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
-from genbayes._sampling.search.whitening import coordinate_widths, inverse_of, laplace_root, stretch
+from genbayes._sampling.search.whitening import (
+    coordinate_widths,
+    inverse_of,
+    laplace_root,
+    unwhiten,
+)
 
 # Deeper than any true minimum, even of a score whose data are in units of 1e-30.
 _BOTTOMLESS = -1e100
@@ -198,7 +203,7 @@ def is_typical(objective: Objective, mode: Mode, rng: np.random.Generator) -> bo
         return False
     u = rng.normal(size=(12, len(mode.z)))
     u = np.concatenate([u, -u])
-    values, gradients = zip(*map(objective, mode.z + stretch(mode.cov_root, u)), strict=True)
+    values, gradients = zip(*map(objective, mode.z + unwhiten(mode.cov_root, u)), strict=True)
     misfit = np.mean(abs(np.array(values) - mode.value - np.sum(u**2, axis=1) / 2))
     # The mean gradient over the cloud says how many standard deviations away the mass is.
     pull = np.linalg.norm(np.mean(gradients, axis=0) @ mode.cov_root)

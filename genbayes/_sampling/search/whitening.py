@@ -25,7 +25,7 @@ _WIDTH_TRIES = 16
 _VALUE_ROUNDING = 1e-12
 
 
-def stretch(cov_root: Any, u: Any) -> Any:
+def unwhiten(cov_root: Any, u: Any) -> Any:
     """L u, for each vector on the last axis."""
     return u * cov_root if cov_root.ndim == 1 else u @ cov_root.T
 
