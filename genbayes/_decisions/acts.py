@@ -1,6 +1,5 @@
 """The act of least expected loss."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,11 +16,10 @@ from genbayes._decisions.search import any_act, convex_act
 from genbayes._scoring import losses
 from genbayes._scoring.arrays import Array, as_floats, is_traced, nan_unless
 from genbayes._scoring.distributions import Normalized, unexpanded
+from genbayes._scoring.losses import LossFunction
 from genbayes._scoring.rules import Rule
 from genbayes._scoring.supports import bounds, screen
 from genbayes._scoring.unnormalized import Unnormalized
-
-LossFunction = Callable[[Array, Array], Array]
 
 # Types are compared exactly throughout, because a subclass may have changed the formula.
 _SYMMETRIC = (
@@ -34,11 +32,6 @@ _SYMMETRIC = (
 )
 _LOCATION_FAMILIES = (*_SYMMETRIC, dist.Gumbel, dist.AsymmetricLaplace)
 _OF_RESIDUAL = (losses.Squared, losses.Absolute, losses.Pinball, losses.Expectile, losses.Huber)
-
-NO_ACT = (
-    "The expected loss may be infinite, or may have no minimum. Or it could not be computed: the "
-    "loss may jump or kink away from the act, or counts may spread over more than 1,000 values."
-)
 
 
 def bayes_act(loss: LossFunction, q: Any) -> Array:
@@ -77,7 +70,7 @@ def bayes_act(loss: LossFunction, q: Any) -> Array:
     require_loss(loss)
     if isinstance(q, Unnormalized):
         raise TypeError("bayes_act needs a NumPyro distribution or draws. Pass draws from q.")
-    failure = f"No Bayes act was found for {loss_name(loss)}. {NO_ACT}"
+    failure = f"No Bayes act was found for {why_no_act(loss)}"
     if isinstance(q, dist.Distribution):
         while isinstance(q, dist.Independent):
             q = q.base_dist
@@ -94,9 +87,13 @@ def require_loss(loss: Any) -> None:
         )
 
 
-def loss_name(loss: LossFunction) -> str:
-    """What the user calls this loss."""
-    return getattr(loss, "__name__", None) or repr(loss)
+def why_no_act(loss: LossFunction) -> str:
+    """The end of an error message, which names the loss and says why it may have no Bayes act."""
+    return (
+        f"{getattr(loss, '__name__', None) or repr(loss)}. The expected loss may be infinite, or "
+        f"may have no minimum. Or it could not be computed: the loss may jump or kink away from "
+        f"the act, or counts may spread over more than 1,000 values."
+    )
 
 
 def best_act(loss: LossFunction, q: dist.Distribution) -> Array:
@@ -120,11 +117,10 @@ def without_location(loss: LossFunction, q: dist.Distribution) -> tuple[Array, d
 def act_shape(loss: LossFunction, rows: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of the rows, widened by any settings of the loss that are arrays."""
     row = jax.ShapeDtypeStruct(rows, jnp.result_type(float))
-    many = jax.ShapeDtypeStruct((2, *jax.eval_shape(loss, row, row).shape), row.dtype)
-    shape = many.shape[1:]
-    if np.broadcast_shapes(shape, rows) != shape or jax.eval_shape(loss, row, many).shape != (
-        many.shape
-    ):
+    shape = jax.eval_shape(loss, row, row).shape
+    two = jax.ShapeDtypeStruct((2, *shape), row.dtype)
+    keeps_rows = np.broadcast_shapes(shape, rows) == shape
+    if not keeps_rows or jax.eval_shape(loss, row, two).shape != two.shape:
         raise ValueError(
             "loss(act, outcome) must give one value for each outcome. Remove any sum or mean."
         )
@@ -138,9 +134,8 @@ def _act(loss: LossFunction, q: dist.Distribution) -> Array:
         return jnp.zeros(shape)
     # NumPyro has no formula for some, and needs TensorFlow Probability for others.
     with suppress(NotImplementedError, ImportError):
-        if kind is losses.Squared and not isinstance(
-            q, dist.CategoricalProbs | dist.CategoricalLogits
-        ):
+        is_categorical = isinstance(q, dist.CategoricalProbs | dist.CategoricalLogits)
+        if kind is losses.Squared and not is_categorical:
             return nan_unless(jnp.isfinite(q.mean), as_floats(q.mean))
         if kind in (losses.Absolute, losses.Pinball) and not q.support.is_discrete:
             return jnp.asarray(q.icdf(_level(loss, shape)))
@@ -199,12 +194,10 @@ def _act_on_outcomes(loss: Any, q: dist.Distribution | Array, shape: tuple[int, 
     match type(loss):
         case losses.Squared:
             return average(lambda y: y, None)
+        case losses.Absolute | losses.Pinball if on_atoms:
+            return outcomes.quantiles(level)
         case losses.Absolute | losses.Pinball:
-            return (
-                outcomes.quantiles(level)
-                if on_atoms
-                else convex_act(quantile_slope, outcomes, level)
-            )
+            return convex_act(quantile_slope, outcomes, level)
         case losses.Expectile:
             return convex_act(expectile_slope, outcomes, level)
         case losses.Huber:

@@ -11,21 +11,13 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from genbayes._decisions.acts import (
-    NO_ACT,
-    LossFunction,
-    act_shape,
-    bayes_act,
-    best_act,
-    loss_name,
-    require_loss,
-    without_location,
-)
+import genbayes._decisions.acts as acts
 from genbayes._decisions.normalizers import log_normalizer, tilt
 from genbayes._decisions.precision import precisely
 from genbayes._decisions.tables import Tabulated
 from genbayes._scoring.arrays import Array, as_floats, is_traced, nan_unless, with_rank
 from genbayes._scoring.distributions import Normalized
+from genbayes._scoring.losses import LossFunction
 from genbayes._scoring.quadrature import Quadrature
 from genbayes._scoring.supports import contains
 
@@ -77,7 +69,7 @@ class ExtendedLikelihood(Tabulated):
         validate_args: bool | None = None,
     ) -> None:
         _require_base(base)
-        require_loss(loss)
+        acts.require_loss(loss)
         weight = as_floats(weight)
         if not is_traced(weight) and not np.all(np.isfinite(weight) & (weight >= 0)):
             raise ValueError(
@@ -85,7 +77,7 @@ class ExtendedLikelihood(Tabulated):
                 f"prior on the positive numbers, such as dist.Exponential."
             )
         with jax.numpy_rank_promotion("allow"):
-            shape = act_shape(loss, np.broadcast_shapes(base.batch_shape, weight.shape))
+            shape = acts.act_shape(loss, np.broadcast_shapes(base.batch_shape, weight.shape))
         # At a common rank, the parameters stay aligned when `scan` stacks them.
         self.base, self.weight = base.expand(shape), with_rank(weight, len(shape))
         self.loss = loss
@@ -105,7 +97,7 @@ class ExtendedLikelihood(Tabulated):
     @property
     def act(self) -> Array:
         """The Bayes act under `base`, which is the prediction that the loss judges."""
-        return bayes_act(self.loss, self.base)
+        return acts.bayes_act(self.loss, self.base)
 
     @property
     def log_normalizer(self) -> Array:
@@ -127,20 +119,20 @@ class ExtendedLikelihood(Tabulated):
         return jnp.where(possible, tilted - log_z, -jnp.inf)
 
     def _act_and_log_z(self) -> tuple[Array, Array]:
-        location, centred = without_location(self.loss, self.base)
-        act = best_act(self.loss, centred)
+        location, centred = acts.without_location(self.loss, self.base)
+        act = acts.best_act(self.loss, centred)
         log_z = log_normalizer(centred, self.loss, self.weight, act)
         return location + act, nan_unless(self.weight >= 0, log_z)
 
     def _table(self) -> Quadrature:
         with jax.numpy_rank_promotion("allow"):
-            location, centred = without_location(self.loss, self.base)
-            rule, _ = tilt(centred, self.loss, self.weight, best_act(self.loss, centred))
+            location, centred = acts.without_location(self.loss, self.base)
+            rule, _ = tilt(centred, self.loss, self.weight, acts.best_act(self.loss, centred))
             return rule if self.support.is_discrete else rule._replace(nodes=rule.nodes + location)
 
     def _evaluate(self, method: Callable[..., Array], *args: Array) -> Array:
         failure = (
-            f"The extended likelihood could not be normalised for {loss_name(self.loss)}. {NO_ACT} "
+            f"The extended likelihood could not be normalised for {acts.why_no_act(self.loss)} "
             f"Or, if the loss is unbounded below, Z may be infinite at this weight."
         )
         return precisely(method, self, *args, failure=failure)

@@ -10,25 +10,31 @@ import numpyro.distributions as dist
 from jax.scipy.special import erf, erfc, ndtri
 from scipy.special import factorial2
 
-from genbayes._decisions.acts import LossFunction
 from genbayes._decisions.tables import focused_quadrature, reweighted
 from genbayes._scoring import losses
-from genbayes._scoring.arrays import Array
+from genbayes._scoring.arrays import Array, column
 from genbayes._scoring.axis import Axis, peaks
 from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.quadrature import Quadrature, quadrature
 
 
-def log_normalizer(base: dist.Distribution, loss: LossFunction, weight: Array, act: Array) -> Array:
+def log_normalizer(base: Any, loss: Any, weight: Array, act: Array) -> Array:
     """log Z, in closed form where there is one."""
-    if formula := _CLOSED_FORMS.get((type(base), type(loss))):
-        return formula(base.scale, loss, weight)
+    match type(base), type(loss):
+        case dist.Normal, losses.Squared:
+            return -jnp.log1p(2 * weight * base.scale**2) / 2
+        case dist.Normal, losses.Absolute:
+            return _log_erfcx(weight * base.scale / np.sqrt(2))
+        case dist.Normal, losses.Pinball:
+            return _normal_pinball(base.scale, jnp.asarray(loss.quantile), weight)
+        case dist.Normal, losses.Huber:
+            return _normal_huber(base.scale, jnp.asarray(loss.delta), weight)
+        case dist.Laplace, losses.Absolute:
+            return -jnp.log1p(weight * base.scale)
     return tilt(base, loss, weight, act)[1]
 
 
-def tilt(
-    base: dist.Distribution, loss: LossFunction, weight: Array, act: Array
-) -> tuple[Quadrature, Array]:
+def tilt(base: dist.Distribution, loss: Any, weight: Array, act: Array) -> tuple[Quadrature, Array]:
     """The quadrature rule of the extended likelihood, and log Z."""
     shape = np.broadcast_shapes(base.batch_shape, np.shape(weight), np.shape(act))
     act = jnp.broadcast_to(act, shape)
@@ -43,7 +49,7 @@ def _width(base: dist.Distribution, cost: Callable[[Array], Array], act: Array) 
     """How far from the act, on the base's `Axis`, the cost rises by 1, or the base's own width."""
     axis = Axis.of(base.support)
     _, left, right = peaks(Normalized(base), axis)[0]
-    halvings = 0.5 ** np.arange(40).reshape((-1,) + (1,) * act.ndim)
+    halvings = 0.5 ** column(np.arange(40), act.ndim)
     # Not a power of 2 of the base's width, which would only repeat the base's panels.
     widths = jax.lax.stop_gradient(0.7 * jnp.minimum(left, right) * halvings)
     t = axis.from_support(act)
@@ -71,38 +77,14 @@ def _log_normal_tail(z: Array, rate: Array) -> Array:
     return _log_erfcx((z + rate) / np.sqrt(2)) - z**2 / 2 - np.log(2)
 
 
-def _normal_squared(scale: Array, loss: losses.Squared, weight: Array) -> Array:
-    return -jnp.log1p(2 * weight * scale**2) / 2
+def _normal_pinball(scale: Array, level: Array, weight: Array) -> Array:
+    rate, z = weight * scale, ndtri(level)
+    above = _log_normal_tail(z, rate * level)
+    return jnp.logaddexp(above, _log_normal_tail(-z, rate * (1 - level)))
 
 
-def _normal_absolute(scale: Array, loss: losses.Absolute, weight: Array) -> Array:
-    return _log_erfcx(weight * scale / np.sqrt(2))
-
-
-def _normal_pinball(scale: Array, loss: losses.Pinball, weight: Array) -> Array:
-    level, rate = jnp.asarray(loss.quantile), weight * scale
-    z = ndtri(level)
-    return jnp.logaddexp(
-        _log_normal_tail(z, rate * level), _log_normal_tail(-z, rate * (1 - level))
-    )
-
-
-def _normal_huber(scale: Array, loss: losses.Huber, weight: Array) -> Array:
-    delta = jnp.asarray(loss.delta)
+def _normal_huber(scale: Array, delta: Array, weight: Array) -> Array:
     z, narrowing = delta / scale, jnp.sqrt(1 + weight * scale**2)
     middle = jnp.log(erf(z * narrowing / np.sqrt(2)) / narrowing)
     tail = _log_normal_tail(z, weight * delta * scale) - weight * delta**2 / 2
     return jnp.logaddexp(middle, tail + np.log(2))
-
-
-def _laplace_absolute(scale: Array, loss: losses.Absolute, weight: Array) -> Array:
-    return -jnp.log1p(weight * scale)
-
-
-_CLOSED_FORMS: dict[tuple[type, type], Callable[[Array, Any, Array], Array]] = {
-    (dist.Normal, losses.Squared): _normal_squared,
-    (dist.Normal, losses.Absolute): _normal_absolute,
-    (dist.Normal, losses.Pinball): _normal_pinball,
-    (dist.Normal, losses.Huber): _normal_huber,
-    (dist.Laplace, losses.Absolute): _laplace_absolute,
-}

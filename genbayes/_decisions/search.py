@@ -9,9 +9,9 @@ from jax import lax
 
 from genbayes._decisions.outcomes import Atoms, Density, Outcomes
 from genbayes._decisions.tables import focused_quadrature
-from genbayes._scoring.arrays import Array, nan_unless
+from genbayes._scoring.arrays import Array, column, derivatives_up_to, nan_unless
 from genbayes._scoring.axis import Axis
-from genbayes._scoring.quadrature import weighted_sum
+from genbayes._scoring.losses import LossFunction
 
 Rowwise = Callable[[Array], Array]
 
@@ -30,7 +30,7 @@ def convex_act(slope: Rowwise, outcomes: Outcomes, level: Array) -> Array:
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         low, act, high, _, steps = state
-        value, curvature = _with_derivative(slope, act)
+        value, curvature = derivatives_up_to(slope, act, 1)
         low, high = jnp.where(value < 0, act, low), jnp.where(value > 0, act, high)
         newton = jnp.where(value == 0, act, act - value / curvature)
         inside = ((newton > low) & (newton < high)) | (newton == act) | jnp.isnan(value)
@@ -45,7 +45,7 @@ def convex_act(slope: Rowwise, outcomes: Outcomes, level: Array) -> Array:
     return _root_of(slope, solve, outcomes, spread)
 
 
-def any_act(loss: Callable[[Array, Array], Array], outcomes: Outcomes, half: Array) -> Array:
+def any_act(loss: LossFunction, outcomes: Outcomes, half: Array) -> Array:
     """The best of many trial acts, refined by golden section, which needs no derivative.
 
     `half` is ½ in the shape of the acts. The result is NaN where the expected loss keeps falling.
@@ -55,7 +55,7 @@ def any_act(loss: Callable[[Array, Array], Array], outcomes: Outcomes, half: Arr
         return outcomes.average(lambda y: loss(act, y), act)
 
     def slope(act: Array) -> Array:
-        return _with_derivative(risk, act)[1]
+        return derivatives_up_to(risk, act, 1)[1]
 
     spread = lax.stop_gradient(outcomes.spread(half))
     trials = lax.stop_gradient(_trial_acts(outcomes, half, spread))
@@ -63,7 +63,7 @@ def any_act(loss: Callable[[Array, Array], Array], outcomes: Outcomes, half: Arr
 
     # Comparing values finds half of the digits of a smooth minimum; a Newton step finds the rest.
     near = _off_panel_edge(rough, outcomes, spread)
-    step = jnp.divide(*_undifferentiated(lambda: _with_derivative(slope, near)))
+    step = jnp.divide(*_undifferentiated(lambda: derivatives_up_to(slope, near, 1)))
     smooth = jnp.abs(near - step - rough) < jnp.finfo(step.dtype).eps ** 0.25 * spread
     best = jnp.where(smooth, near - step, rough)
 
@@ -81,11 +81,10 @@ def any_act(loss: Callable[[Array, Array], Array], outcomes: Outcomes, half: Arr
 
 def _trial_acts(outcomes: Outcomes, half: Array, spread: Array) -> Array:
     """Quantiles, and points far beyond, since an act need not be on the scale of the outcomes."""
-    column = (-1,) + (1,) * half.ndim
     count = 32 if isinstance(outcomes, Density) else 256
-    inner = outcomes.quantiles(2 * half * ((np.arange(count) + 0.5) / count).reshape(column))
-    outward = 4.0 ** np.arange(-1, 12).reshape(column)
-    fixed = jnp.broadcast_to(np.array([-1, 0, 0.5, 1]).reshape(column), (4, *half.shape))
+    inner = outcomes.quantiles(2 * half * column((np.arange(count) + 0.5) / count, half.ndim))
+    outward = 4.0 ** column(np.arange(-1, 12), half.ndim)
+    fixed = jnp.broadcast_to(column(np.array([-1, 0, 0.5, 1]), half.ndim), (4, *half.shape))
     lowest, highest = jnp.minimum(inner[0], -1), jnp.maximum(inner[-1], 1)
     reach = jnp.maximum(spread, 1) * outward[-4:]
     beyond = [inner[0] - spread * outward, inner[-1] + spread * outward]
@@ -122,7 +121,7 @@ def _nearest(atoms: Atoms, act: Array) -> Array:
 
 
 def _is_reproduced(
-    loss: Callable[[Array, Array], Array], density: Density, act: Array, risk: Array, spread: Array
+    loss: LossFunction, density: Density, act: Array, risk: Array, spread: Array
 ) -> Array:
     """Whether other nodes give the same expected loss.
 
@@ -132,7 +131,7 @@ def _is_reproduced(
     width = spread / jnp.exp(axis.to_support(axis.from_support(density.quantiles(0.5)))[1])
     rule = focused_quadrature(density.q, act, width)
     excess = loss(act, rule.nodes) - risk
-    return jnp.abs(weighted_sum(rule, excess)) <= 1e-4 * weighted_sum(rule, jnp.abs(excess))
+    return jnp.abs(rule.mean(excess)) <= 1e-4 * rule.mean(jnp.abs(excess))
 
 
 def _root_of(
@@ -167,10 +166,6 @@ def _off_panel_edge(act: Array, outcomes: Outcomes, spread: Array) -> Array:
         return act
     eps = jnp.finfo(spread.dtype).eps
     return act + lax.stop_gradient(eps**0.5 * spread + 256 * eps * jnp.abs(act))
-
-
-def _with_derivative(function: Rowwise, act: Array) -> tuple[Array, Array]:
-    return jax.jvp(function, (act,), (jnp.ones_like(act),))
 
 
 def _undifferentiated(compute: Callable[[], Array]) -> Array:

@@ -22,8 +22,6 @@ from genbayes._scoring.rules.normalized import Log
 from genbayes._scoring.supports import bounds, contains, screen
 from genbayes._scoring.unnormalized import Unnormalized
 
-Family = Callable[[Any], dist.Distribution]
-
 _NO_ESTIMATE = (
     "The rule's total score has no smooth minimum that could be found from start. Give family "
     "unconstrained parameters (a log scale, logits), a support that does not depend on them, and a "
@@ -36,7 +34,7 @@ _NO_TOTAL = (
 
 
 def sequential_quote(
-    family: Family, past: Any, *, start: Any, rule: Callable[[Any, Any], Array] | None = None
+    family: Callable[[Any], Any], past: Any, *, start: Any, rule: Callable[..., Array] | None = None
 ) -> dist.Distribution | Unnormalized:
     """Quote the next outcome y in proportion to q(y | θ̂(past, y)).
 
@@ -93,9 +91,7 @@ def sequential_quote(
             outcomes, near = jnp.append(past.copy(), y), jnp.asarray(estimate.copy())
             weights = jnp.append(np.ones(len(past)), copies)
             with jax.numpy_rank_promotion("allow"):
-                refitted = local_minimum(
-                    lambda params: weights * score(member(params), outcomes), near
-                )
+                refitted = local_minimum(lambda at: weights * score(member(at), outcomes), near)
             return Normalized(member(refitted)).log_density(y)
 
         return _normalized_if_finite(log_quote, member(estimate), len(past))

@@ -11,19 +11,19 @@ from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, nan_unless
 from genbayes._scoring.axis import Axis
-from genbayes._scoring.quadrature import Quadrature, quadrature, tail_masses, weighted_sum
+from genbayes._scoring.quadrature import Quadrature, quadrature
 from genbayes._scoring.supports import bounds
 
 
 def quantiles(rule: Quadrature, levels: Array) -> Array:
     """Quantiles at `levels`, which broadcast with the batch: exact on atoms, else interpolated."""
-    if jnp.issubdtype(rule.nodes.dtype, jnp.integer):
+    if rule.is_discrete:
         return atom_quantiles(rule.nodes, jnp.exp(rule.log_weights), levels)
     # Nodes without weight are out of order, so each is replaced by the one before it.
     used = rule.log_weights != -jnp.inf
     first = jnp.where(used, rule.nodes, jnp.inf).min(0)
     nodes = jax.lax.cummax(jnp.where(used, rule.nodes, first))
-    below = jax.lax.cummax(tail_masses(rule)[0])
+    below = jax.lax.cummax(rule.tail_masses()[0])
     interpolate = jnp.vectorize(jnp.interp, signature="(),(n),(n)->()")
     return interpolate(levels, jnp.moveaxis(below, 0, -1), jnp.moveaxis(nodes, 0, -1))
 
@@ -57,7 +57,7 @@ def reweighted(
         cut = weights[0] * (rule.nodes[0] > lower) + weights[-1] * (rule.nodes[-1] < upper)
         sound = cut < 1e-7
     else:
-        sound = (weighted_sum(rule, 1.0) > 0) & (weights.max(0) < 0.2)
+        sound = (rule.mean(1.0) > 0) & (weights.max(0) < 0.2)
     return Quadrature(rule.nodes, nan_unless(sound, rule.log_weights)), nan_unless(sound, log_total)
 
 
@@ -100,10 +100,10 @@ class Tabulated(dist.Distribution):
     @property
     def mean(self) -> jax.Array:
         table = self._table()
-        return jnp.broadcast_to(weighted_sum(table, table.nodes), self.batch_shape)
+        return jnp.broadcast_to(table.mean(table.nodes), self.batch_shape)
 
     @property
     def variance(self) -> jax.Array:
         table = self._table()
-        deviations = table.nodes - weighted_sum(table, table.nodes)[None]
-        return jnp.broadcast_to(weighted_sum(table, deviations**2), self.batch_shape)
+        deviations = table.nodes - table.mean(table.nodes)[None]
+        return jnp.broadcast_to(table.mean(deviations**2), self.batch_shape)

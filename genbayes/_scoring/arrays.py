@@ -37,6 +37,11 @@ def with_rank(value: Array, rank: int) -> Array:
     return value.reshape((1,) * (rank - value.ndim) + value.shape)
 
 
+def column(values: Array, rank: int) -> Array:
+    """A vector with `rank` more axes of length one, so that it broadcasts in front of a batch."""
+    return values.reshape((-1,) + (1,) * rank)
+
+
 def aligned(*values: Array) -> list[Array]:
     """The values at a common rank. Unlike broadcasting, this repeats no work."""
     rank = max(np.ndim(value) for value in values)
@@ -71,6 +76,16 @@ def derivatives_along(function: Callable[[Array], Array], x: Array, direction: A
     x = jnp.asarray(x)
     tangent = jnp.broadcast_to(direction, x.shape).astype(x.dtype)
     return jax.jvp(lambda at: jax.jvp(function, (at,), (tangent,))[1], (x,), (tangent,))
+
+
+def derivatives_up_to(function: Callable[[Array], Array], x: Array, order: int) -> list[Array]:
+    """The value of an elementwise function at `x`, followed by its first `order` derivatives."""
+    if order == 0:
+        return [function(x)]
+    lower, higher = jax.jvp(
+        lambda at: derivatives_up_to(function, at, order - 1), (x,), (jnp.ones_like(x),)
+    )
+    return [*lower, higher[-1]]
 
 
 def require_between(name: str, value: Any, lower: float, upper: float = np.inf) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, as_floats, is_traced
+from genbayes._scoring.arrays import Array, as_floats, column, is_traced
 from genbayes._scoring.distributions import Normalized, unexpanded
 from genbayes._scoring.supports import bounds
 from genbayes._scoring.unnormalized import Unnormalized
@@ -101,7 +101,6 @@ def peaks(q: Unnormalized, axis: Axis) -> list[tuple[Array, Array, Array]]:
 def _search(q: Unnormalized, axis: Axis) -> tuple[Array, Array, Array]:
     """Zoom in on the highest point, and measure how far from it the log density drops by 1."""
     low, high = (jnp.broadcast_to(end, q.batch_shape) for end in axis.reach())
-    column = (-1,) + (1,) * len(q.batch_shape)
 
     def height(t: Array) -> Array:
         x, log_slope = axis.to_support(jnp.clip(t, low, high))
@@ -110,14 +109,14 @@ def _search(q: Unnormalized, axis: Axis) -> tuple[Array, Array, Array]:
 
     # Steps are even in asinh t, so that a mode at any order of magnitude is found.
     def zoom(centre: Array, radius: Array) -> tuple[Array, None]:
-        trial = centre + radius * np.linspace(-1, 1, 9).reshape(column)
+        trial = centre + radius * column(np.linspace(-1, 1, 9), len(q.batch_shape))
         best = jnp.argmax(height(jnp.sinh(trial)), axis=0, keepdims=True)
         return jnp.take_along_axis(trial, best, axis=0)[0], None
 
     radii = (40.0 if axis.is_line else 8.0) / 4.0 ** np.arange(16 if axis.is_line else 10)
     mode = jnp.sinh(jax.lax.scan(zoom, jnp.zeros(q.batch_shape), radii)[0])
     distances = 2.0 ** (np.arange(-30, 40) if axis.is_line else np.arange(-16, 7))
-    offsets = np.concatenate([[0], -distances, distances]).reshape(column)
+    offsets = column(np.concatenate([[0], -distances, distances]), len(q.batch_shape))
     heights = height(mode + offsets)
     near = (heights[1:] > heights[0] - 1).reshape(2, len(distances), *q.batch_shape)
     left, right = distances[0] * 2.0 ** (near.sum(1) - 1)

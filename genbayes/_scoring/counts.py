@@ -13,13 +13,15 @@ import numpy as np
 from jax.scipy.special import logsumexp
 from numpy.polynomial import polynomial
 
-from genbayes._scoring.arrays import Array, as_floats, nan_unless
+from genbayes._scoring.arrays import Array, as_floats, column, nan_unless
 from genbayes._scoring.quadrature import WINDOW, is_complete, moment, window_start
 from genbayes._scoring.supports import bounds
 from genbayes._scoring.unnormalized import Unnormalized
 
 # Five is the most evenly spaced nodes whose weights are all positive.
 _OFFSETS = np.arange(-2.0, 3)
+# A panel ends half a stride beyond its outer nodes.
+_EDGE = _OFFSETS[-1] + 0.5
 _PANELS = -(-WINDOW // len(_OFFSETS))
 # The range reaches this many sds from the mean, and above it this many times variance / mean as
 # well, which is the length of a negative binomial's tail. Beyond that lies about 1e-9 of the mass.
@@ -28,9 +30,8 @@ _TAIL_LENGTHS = 15
 # Counts past this are not all floats, and past the last growth rate panels would be too coarse.
 _LONGEST = 2.0**52
 _GROWTH_RATES = np.linspace(0, 0.2, 201)
-_LOG_LENGTHS = np.log(len(_OFFSETS)) + np.log(
-    np.exp(np.outer(_GROWTH_RATES, range(_PANELS))).sum(1)
-)
+_TOTAL_STRIDES = np.exp(np.outer(_GROWTH_RATES, range(_PANELS))).sum(1)
+_LOG_LENGTHS = np.log(len(_OFFSETS)) + np.log(_TOTAL_STRIDES)
 
 
 class Panels(NamedTuple):
@@ -40,22 +41,19 @@ class Panels(NamedTuple):
     strides: jax.Array
     log_probabilities: jax.Array
 
-    def weights(self, until: Array = _OFFSETS[-1] + 0.5) -> jax.Array:
+    def weights(self, until: Array = _EDGE) -> jax.Array:
         """The weights that sum each panel up to `until`, in strides from its middle node.
 
         By Euler and Maclaurin, a sum of f is the integral of f − f″/24 + 7f⁗/5760 between the
         half-integers at its ends.
         """
-        column = (-1,) + (1,) * (self.nodes.ndim - 2)
         lagrange = np.linalg.inv(polynomial.polyvander(_OFFSETS, len(_OFFSETS) - 1))
         total = jnp.zeros(())
         for order, factor in [(0, 1), (2, -1 / 24), (4, 7 / 5760)]:
-            integral = polynomial.polyint(
-                polynomial.polyder(lagrange, order), lbnd=_OFFSETS[0] - 0.5
-            )
+            integral = polynomial.polyint(polynomial.polyder(lagrange, order), lbnd=-_EDGE)
             value: Array = 0.0
             for coefficients in integral[::-1]:
-                value = value * until + coefficients.reshape(column)
+                value = value * until + column(coefficients, self.nodes.ndim - 2)
             total += factor * value * self.strides ** (1 - order)
         return total
 
@@ -75,12 +73,11 @@ def panels_of(q: Unnormalized, rank: int = 0) -> Panels:
     rate = jnp.interp(jnp.log(jnp.where(is_wide, length, 1)), _LOG_LENGTHS, _GROWTH_RATES)
 
     shape = np.broadcast_shapes(q.batch_shape, (1,) * rank)
-    column = (-1,) + (1,) * len(shape)
-    growth = jnp.exp(np.arange(_PANELS).reshape(column) * jnp.broadcast_to(rate, shape))
+    growth = jnp.exp(column(np.arange(_PANELS), len(shape)) * jnp.broadcast_to(rate, shape))
     # An odd stride puts every node on a count.
     strides = 2 * jnp.floor(growth / 2) + 1
     middles = start - 0.5 + len(_OFFSETS) * (jnp.cumsum(strides, axis=0) - strides / 2)
-    nodes = middles[:, None] + strides[:, None] * _OFFSETS.reshape(column)
+    nodes = middles[:, None] + strides[:, None] * column(_OFFSETS, len(shape))
     counts = jnp.minimum(nodes, upper).reshape(-1, *shape).astype(int)
     logs = jnp.where(nodes <= upper, q.log_density(counts).reshape(nodes.shape), -jnp.inf)
     panels = Panels(nodes, strides[:, None], logs)
@@ -99,7 +96,7 @@ def ranked_probability_score(q: Unnormalized, x: Array) -> jax.Array:
     """E|X − x| − ½E|X − X′|. The sum for the first is cut at x, where it has a kink."""
     panels = panels_of(q, jnp.ndim(x))
     nodes, strides, p = panels.nodes, panels.strides, jnp.exp(panels.log_probabilities)
-    masses, edge = p * panels.weights(), _OFFSETS[-1] + 0.5
+    masses = p * panels.weights()
 
     def up_to(until: Array, values: Array) -> Array:
         return jnp.sum(panels.weights(until) * values, axis=1, keepdims=True)
@@ -110,5 +107,5 @@ def ranked_probability_score(q: Unnormalized, x: Array) -> jax.Array:
     below = jnp.cumsum(totals, axis=0) - totals + jnp.concatenate(within, axis=1) / 2
     mean = jnp.sum(masses * nodes, axis=(0, 1))
     half_spread = jnp.sum(masses * (nodes - mean) * (2 * below - 1), axis=(0, 1))
-    cut = jnp.clip((x + 0.5 - nodes[:, 2:3]) / strides, -edge, edge)
+    cut = jnp.clip((x + 0.5 - nodes[:, 2:3]) / strides, -_EDGE, _EDGE)
     return mean - x + 2 * up_to(cut, p * (x - nodes)).sum((0, 1)) - half_spread

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace
+from genbayes._scoring.arrays import Array, as_floats, column, is_traced, namespace
 from genbayes._scoring.distributions import name_of
 from genbayes._scoring.quadrature import LONGEST_RANGE
 from genbayes._scoring.supports import Spins, bounds, element
@@ -77,4 +77,4 @@ class Grid(NamedTuple):
         return self._all_ranks() == self.rank[None]
 
     def _all_ranks(self) -> np.ndarray:
-        return np.arange(self.levels).reshape((-1,) + (1,) * self.top.ndim)
+        return column(np.arange(self.levels), self.top.ndim)

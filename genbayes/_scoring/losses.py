@@ -1,6 +1,7 @@
 """Losses of a point prediction. Throughout, r = obs − prediction."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +11,9 @@ from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, aligned, as_floats, require_between
 from genbayes._scoring.supports import Labels, nan_outside, screen
+
+# A `Loss`, or any elementwise function of a prediction and an outcome.
+LossFunction = Callable[[Array, Array], Array]
 
 
 class Loss(ABC):

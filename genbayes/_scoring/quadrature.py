@@ -13,7 +13,7 @@ import numpy as np
 from jax.scipy.special import logsumexp
 from numpy.polynomial import legendre
 
-from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, nan_unless
+from genbayes._scoring.arrays import Array, as_floats, column, is_traced, namespace, nan_unless
 from genbayes._scoring.axis import Axis, peaks
 from genbayes._scoring.distributions import Normalized, as_density, name_of
 from genbayes._scoring.supports import bounds, is_box
@@ -37,6 +37,38 @@ class Quadrature(NamedTuple):
 
     nodes: jax.Array
     log_weights: jax.Array
+
+    @property
+    def is_discrete(self) -> bool:
+        return jnp.issubdtype(self.nodes.dtype, jnp.integer)
+
+    def mean(self, values: Array) -> jax.Array:
+        """Σ weights · values, or NaN where an integral has not converged by the outermost nodes."""
+        weights = jnp.exp(self.log_weights)
+        used = weights != 0
+        terms = weights * jnp.where(used, values, 0.0)
+        if self.is_discrete:
+            return terms.sum(0)
+        rank = jnp.cumsum(used, axis=0)
+        outermost = (rank <= 1) | (rank >= rank[-1:])
+        unfinished = jnp.abs(terms * outermost).sum(0) > _tolerance() * jnp.abs(terms).sum(0)
+        return nan_unless(~unfinished, terms.sum(0))
+
+    def tail_masses(self) -> tuple[jax.Array, jax.Array]:
+        """The probability below and above each node; an atom gives half of itself to each.
+
+        Each is summed from its own end, so both stay accurate far into a tail.
+        """
+        weights = jnp.exp(self.log_weights)
+        partial = np.full((1, 1), 0.5) if self.is_discrete else _partial_integrals()
+        panels = weights.reshape(-1, len(partial), *weights.shape[1:])
+
+        def below(panels: Array) -> Array:
+            totals = panels.sum(1, keepdims=True)
+            earlier = jnp.concatenate([jnp.zeros_like(totals[:1]), jnp.cumsum(totals[:-1], axis=0)])
+            return (earlier + jnp.einsum("ij,pj...->pi...", partial, panels)).reshape(weights.shape)
+
+        return below(panels), below(panels[::-1, ::-1])[::-1]
 
 
 def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
@@ -76,38 +108,7 @@ def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
 def expectation(q: Any, function: Callable[[Array], Array], split: Any = None) -> jax.Array:
     """E function(X) under `q`. The function takes and returns arrays of shape (nodes, *batch)."""
     rule = quadrature(q, split)
-    return weighted_sum(rule, function(rule.nodes))
-
-
-def weighted_sum(rule: Quadrature, values: Array) -> jax.Array:
-    """Σ weights · values, or NaN where an integral has not converged by the outermost nodes."""
-    weights = jnp.exp(rule.log_weights)
-    used = weights != 0
-    terms = weights * jnp.where(used, values, 0.0)
-    if jnp.issubdtype(rule.nodes.dtype, jnp.integer):
-        return terms.sum(0)
-    rank = jnp.cumsum(used, axis=0)
-    outermost = (rank <= 1) | (rank >= rank[-1:])
-    unfinished = jnp.abs(terms * outermost).sum(0) > _tolerance() * jnp.abs(terms).sum(0)
-    return nan_unless(~unfinished, terms.sum(0))
-
-
-def tail_masses(rule: Quadrature) -> tuple[jax.Array, jax.Array]:
-    """The probability below and above each node; an atom gives half of itself to each.
-
-    Each is summed from its own end, so both stay accurate far into a tail.
-    """
-    weights = jnp.exp(rule.log_weights)
-    discrete = jnp.issubdtype(rule.nodes.dtype, jnp.integer)
-    partial = np.full((1, 1), 0.5) if discrete else _partial_integrals()
-    panels = weights.reshape(-1, len(partial), *weights.shape[1:])
-
-    def below(panels: Array) -> Array:
-        totals = panels.sum(1, keepdims=True)
-        earlier = jnp.concatenate([jnp.zeros_like(totals[:1]), jnp.cumsum(totals[:-1], axis=0)])
-        return (earlier + jnp.einsum("ij,pj...->pi...", partial, panels)).reshape(weights.shape)
-
-    return below(panels), below(panels[::-1, ::-1])[::-1]
+    return rule.mean(function(rule.nodes))
 
 
 def _partial_integrals() -> np.ndarray:
@@ -145,7 +146,7 @@ def _summation(q: Unnormalized, shape: tuple[int, ...], stretch: float) -> Quadr
         length = int(WINDOW * stretch)
         start = window_start(q, length)
     xp = namespace(start, upper)
-    values = xp.broadcast_to(start, shape) + np.arange(length).reshape((-1,) + (1,) * len(shape))
+    values = xp.broadcast_to(start, shape) + column(np.arange(length), len(shape))
     nodes = xp.minimum(values, upper).astype(int)
     log_weights = jnp.where(values <= upper, q.log_density(nodes), -jnp.inf)
     return Quadrature(jnp.asarray(nodes), log_weights)
@@ -165,27 +166,24 @@ def _integration(
 ) -> Quadrature:
     """Gauss–Legendre panels in v = asinh((t − centre) / width), where power tails decay fast."""
     axis = Axis.of(q.support)
-    column = (-1,) + (1,) * len(shape)
     modes = [peak for each in shaping for peak in peaks(each, axis)]
     centre, width = modes[0][0], (modes[0][1] + modes[0][2]) / 2
 
-    steps = stretch * np.sinh(_PANEL_EDGES).reshape(column)
-    knots = [
-        knot
-        for mode, left, right in modes
-        for knot in (mode - left * steps, mode + np.zeros(1).reshape(column), mode + right * steps)
-    ]
+    steps = stretch * column(np.sinh(_PANEL_EDGES), len(shape))
+    knots, zero = [], column(np.zeros(1), len(shape))
+    for mode, left, right in modes:
+        knots += [mode - left * steps, mode + zero, mode + right * steps]
     if axis.is_interval:
         # A density on a circle may have its one mode cut in two, at the ends of the interval.
-        knots.append(np.array([-8, -6, -4.5, -3, -2, -1, 1, 2, 3, 4.5, 6, 8.0]).reshape(column))
+        knots.append(column(np.array([-8, -6, -4.5, -3, -2, -1, 1, 2, 3, 4.5, 6, 8.0]), len(shape)))
     if split is not None:
         knots.append(jnp.broadcast_to(axis.from_support(split), (1, *shape)))
     t = jnp.concatenate([jnp.broadcast_to(knot, (len(knot), *shape)) for knot in knots])
     edges = jnp.sort(jnp.arcsinh((jnp.clip(t, *axis.reach()) - centre) / width), axis=0)
 
     half = jnp.diff(edges, axis=0)[:, None] / 2
-    v = (edges[:-1, None] + half * (1 + _POINTS.reshape(column))).reshape(-1, *shape)
-    spans = (half * _WEIGHTS.reshape(column)).reshape(-1, *shape)
+    v = (edges[:-1, None] + half * (1 + column(_POINTS, len(shape)))).reshape(-1, *shape)
+    spans = (half * column(_WEIGHTS, len(shape))).reshape(-1, *shape)
 
     def evaluate(v: Array, spans: Array) -> Quadrature:
         x, log_slope = axis.to_support(centre + width * jnp.sinh(v))

@@ -11,9 +11,10 @@ from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, nan
 
 
 class Support(Constraint):
-    """A constraint without parameters, which prints as a phrase."""
+    """A discrete constraint without parameters, which prints as a phrase."""
 
     description: str
+    is_discrete = True
 
     def __repr__(self) -> str:
         return self.description
@@ -32,7 +33,6 @@ class Labels(Support):
     """Two classes, in either of the usual codings but not in both at once."""
 
     description = "labels 0/1 or ±1"
-    is_discrete = True
 
     def __call__(self, x: Any) -> Array:
         return (x == 1) | (x == 0) | ((x == -1) & ~namespace(x).any(x == 0))
@@ -42,7 +42,6 @@ class Spins(Support):
     """The values −1 and +1."""
 
     description = "spins ±1 (for 0/1 data, pass 2 * x - 1 with a signed dtype)"
-    is_discrete = True
 
     def __call__(self, x: Any) -> Array:
         return (x == 1) | (x == -1)
@@ -52,7 +51,6 @@ class Adjacency(Support):
     """An undirected network without loops."""
 
     description = "adjacency matrices (symmetric, 0/1, with a zero diagonal)"
-    is_discrete = True
     event_dim = 2
 
     def __call__(self, x: Any) -> Array:

@@ -1,4 +1,4 @@
-"""What the families share: batched parameters, and simulation one draw at a time."""
+"""What the families share: batched parameters, a graph for fields, and simulation draw by draw."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from genbayes._scoring.arrays import Array, namespace, vmap_leading
-from genbayes._scoring.unnormalized import Unnormalized
+from genbayes._scoring.families.graphs import Graph
+from genbayes._scoring.unnormalized import Field, Unnormalized
 
 _MOST_PROPOSALS = 20_000
 
@@ -46,6 +47,32 @@ class Family(Unnormalized, ABC):
     @abstractmethod
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
         """One draw from q^power, for one member of the batch."""
+
+
+class MarkovField(Family):
+    """A family with one coordinate for each node of a graph, which only its neighbours affect."""
+
+    graph: Graph
+
+    def field(self, obs: Any) -> Field | None:
+        if np.ndim(obs) > 1 or self.batch_shape:
+            return None
+        return Field(self.graph.edges)
+
+    def broadcast(self, x: Array) -> Array:
+        if np.shape(x)[-1] != self.graph.size:
+            raise ValueError(
+                f"obs has shape {np.shape(x)}, but its last axis must run over the "
+                f"{self.graph.size} nodes of the graph. Flatten a grid row by row, and check that "
+                f"no edge is out of range. An edge array omits isolated nodes at its end: to keep "
+                f"them, pass a sparse matrix or a networkx graph."
+            )
+        return super().broadcast(x)
+
+
+def last_axis(*values: Any) -> int:
+    """The longest last axis among parameters that are scalar or per node."""
+    return max((np.shape(value) or (1,))[-1] for value in values)
 
 
 def rejection_sample(

@@ -14,13 +14,11 @@ from genbayes._scoring.arrays import (
     Array,
     aligned,
     as_floats,
-    namespace,
     nan_unless,
     require_between,
     with_rank,
 )
-from genbayes._scoring.families.base import Family
-from genbayes._scoring.families.fields import MarkovField, last_axis
+from genbayes._scoring.families.base import Family, MarkovField, last_axis
 from genbayes._scoring.families.graphs import Graph
 
 # Fields up to this size are simulated by a dense Cholesky factor.
@@ -87,7 +85,7 @@ class GaussianGraphical(_Gaussian):
                 f"have {matrix.shape} and {np.shape(loc)}."
             )
         self.precision = (matrix + matrix.swapaxes(-1, -2)) / 2
-        self._diagonal = namespace(matrix).diagonal(matrix, axis1=-2, axis2=-1)
+        self._diagonal = matrix.diagonal(axis1=-2, axis2=-1)
         self._set_support(constraints.real_vector, (size,))
         self._set_parameters((self.loc, 1), (self.precision, 2))
 

@@ -25,12 +25,9 @@ def lattice(rows: int, cols: int, periodic: bool = False) -> np.ndarray:
     if not all(isinstance(side, int | np.integer) and side > 0 for side in (rows, cols)):
         raise ValueError(f"rows and cols must be positive integers, but are {rows} and {cols}.")
     nodes = np.arange(rows * cols).reshape(rows, cols)
-    pairs = (
-        np.stack([nodes, np.roll(nodes, -1, 1)], -1),
-        np.stack([nodes, np.roll(nodes, -1, 0)], -1),
-    )
-    across = pairs[0] if periodic and cols > 2 else pairs[0][:, :-1]
-    down = pairs[1] if periodic and rows > 2 else pairs[1][:-1]
+    across, down = (np.stack([nodes, np.roll(nodes, -1, axis)], -1) for axis in (1, 0))
+    across = across if periodic and cols > 2 else across[:, :-1]
+    down = down if periodic and rows > 2 else down[:-1]
     return np.concatenate([across.reshape(-1, 2), down.reshape(-1, 2)])
 
 

@@ -10,12 +10,13 @@ from numpyro.distributions import constraints
 from genbayes._scoring.arrays import (
     Array,
     as_floats,
+    column,
     is_traced,
     namespace,
     require_between,
     with_rank,
 )
-from genbayes._scoring.families.fields import MarkovField, last_axis
+from genbayes._scoring.families.base import MarkovField, last_axis
 from genbayes._scoring.families.graphs import Graph
 from genbayes._scoring.families.spin_dynamics import mix
 from genbayes._scoring.supports import Each, Spins
@@ -84,12 +85,12 @@ class Ising(MarkovField):
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
         coupling, field = (power * parameter for parameter in parameters)
         keys = jax.random.split(key, self.rounds + 1)
-        spins, _ = jax.lax.scan(
-            lambda spins, key: (mix(key, spins, coupling, field, self.graph), None),
-            jax.random.rademacher(keys[0], (self.graph.size,), float),
-            keys[1:],
-        )
-        return spins.astype(int)
+        start = jax.random.rademacher(keys[0], (self.graph.size,), float)
+
+        def step(spins: Array, key: jax.Array) -> tuple[Array, None]:
+            return mix(key, spins, coupling, field, self.graph), None
+
+        return jax.lax.scan(step, start, keys[1:])[0].astype(int)
 
 
 def _tally(index: Array, size: int) -> Array:
@@ -161,9 +162,8 @@ class Potts(MarkovField):
         """With shared parameters, a score depends on the states of a node and of its neighbours."""
         states, radix = self.num_states, int(self.graph.degrees.max()) + 1
         size = states * radix**states
-        if self.coupling.shape != (1,) or self.external_field.shape[:-1] != (1,):
-            return None
-        if size > x.shape[-1]:
+        is_shared = self.coupling.shape == self.external_field.shape[:-1] == (1,)
+        if not is_shared or size > x.shape[-1]:
             return None
         # A pattern's number has a digit for the count of neighbours in each state.
         places = radix ** np.arange(states)
@@ -176,7 +176,7 @@ class Potts(MarkovField):
 
     def _indicators(self, x: Array) -> Array:
         """Whether each node is in each state, with the states on a new first axis."""
-        return 1.0 * (x[None] == np.arange(self.num_states).reshape((-1,) + (1,) * x.ndim))
+        return 1.0 * (x[None] == column(np.arange(self.num_states), x.ndim))
 
     def _field_by_state(self, x: Array) -> Array:
         field = with_rank(self.external_field, x.ndim + 1)

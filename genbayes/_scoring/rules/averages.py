@@ -1,6 +1,5 @@
 """The mean of a score under a distribution, by the most exact method that its space allows."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from genbayes._scoring.arrays import Array, is_traced
 from genbayes._scoring.distributions import name_of
 from genbayes._scoring.grids import Grid
-from genbayes._scoring.quadrature import Quadrature, quadrature, weighted_sum
+from genbayes._scoring.quadrature import Quadrature, quadrature
 from genbayes._scoring.supports import bounds, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -28,14 +27,14 @@ def average(
     """E score(X) for X from `p`, where the score may also involve a quote `q`."""
     if p.support.event_dim == 0:
         rule = quadrature(p, detail=q)
-        return weighted_sum(rule, score(rule.nodes))
+        return rule.mean(score(rule.nodes))
 
     known = p if p.event_shape is not None or q is None else q
     rank = len(np.broadcast_shapes(p.batch_shape, q.batch_shape if q else ()))
     if (states := _states(p, known)) is not None:
         x = states.reshape(len(states), *(1,) * rank, *states.shape[1:])
         log_weights = jax.nn.log_softmax(p.log_density(x), axis=0)
-        return weighted_sum(Quadrature(jnp.asarray(x), log_weights), score(x))
+        return Quadrature(jnp.asarray(x), log_weights).mean(score(x))
 
     if not p.can_sample:
         raise ValueError(
@@ -55,7 +54,7 @@ def _states(p: Unnormalized, known: Unnormalized) -> np.ndarray | None:
     if max(map(np.ndim, limits)) > len(known.event_shape):
         return None
     grid = Grid.at(p, np.zeros(known.event_shape))
-    if np.log2(grid.top + 1).sum() > math.log2(MOST_STATES):
+    if np.log2(grid.top + 1).sum() > np.log2(MOST_STATES):
         return None
     ranks = np.indices((grid.top + 1).astype(int)).reshape(len(grid.top), -1).T
     return known.assemble((grid.lower + grid.step * ranks).astype(int))

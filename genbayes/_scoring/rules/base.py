@@ -7,22 +7,12 @@ from typing import Any, NoReturn
 import jax
 from numpyro.distributions.constraints import Constraint
 
+from genbayes._scoring import supports
 from genbayes._scoring.arrays import Array, require_between
 from genbayes._scoring.distributions import as_density, name_of
 from genbayes._scoring.rules.averages import average
 from genbayes._scoring.rules.forms import Form, measure, space
 from genbayes._scoring.rules.naming import describe
-from genbayes._scoring.supports import (
-    bounds,
-    is_box,
-    is_counts,
-    is_grid,
-    is_same_space,
-    is_simplex,
-    is_sphere,
-    nan_outside,
-    screen,
-)
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -40,7 +30,7 @@ class Rule(ABC):
         """One score per observation; for one field, one per node; for one network, one per dyad."""
         density = as_density(q)
         self.check(density)
-        x, inside = screen(obs, density.support, name_of(density))
+        x, inside = supports.screen(obs, density.support, name_of(density))
         x = density.broadcast(x)
         one_field = density.field(x) is not None
         if (patterns := density.patterns(x)) is not None:
@@ -48,7 +38,7 @@ class Rule(ABC):
             scores = table[patterns.index] if one_field else patterns.counts @ table
         else:
             scores = self.terms(density, x) if one_field else self.terms(density, x).sum(-1)
-        return nan_outside(scores, inside)
+        return supports.nan_outside(scores, inside)
 
     @property
     def is_local(self) -> bool:
@@ -69,7 +59,11 @@ class Rule(ABC):
         Two quotes are scored on one scale only if these agree. Unless a rule knows better, they
         are the kind of space and both of its limits.
         """
-        limits = bounds(support) if is_box(support) or is_grid(support) else ()
+        limits = (
+            supports.bounds(support)
+            if supports.is_box(support) or supports.is_grid(support)
+            else ()
+        )
         return (Form.of(self, space(support), shape, *limits),)
 
     def entropy(self, p: Any, *, rng_key: Any = 0, num_draws: int = 4000) -> jax.Array:
@@ -106,7 +100,7 @@ class Rule(ABC):
         self.check(quote)
         # A local rule takes its form from the boundary, so there the two must agree as well.
         compare_bounds = any(rule.is_local for _, rule in self._parts())
-        if not is_same_space(truth.support, quote.support, compare_bounds):
+        if not supports.is_same_space(truth.support, quote.support, compare_bounds):
             raise ValueError(
                 f"A divergence compares two distributions on one space, but the support of p is "
                 f"{truth.support!r} and that of q is {quote.support!r}."
@@ -145,13 +139,10 @@ class Rule(ABC):
         )
 
 
-@dataclass(frozen=True, repr=False)
 class NormalizedRule(Rule):
     """A rule that needs the normalising constant."""
 
-    @property
-    def is_local(self) -> bool:
-        return False
+    is_local = False
 
     def check(self, q: Unnormalized) -> None:
         if not q.is_normalized:
@@ -198,9 +189,13 @@ class Combination(Rule):
 
 
 def _suitable_rule(q: Unnormalized) -> str:
-    if is_grid(q.support):
-        local = "rules.Count()" if is_counts(q.support) else "rules.Pseudolikelihood()"
-    elif is_box(q.support) or is_sphere(q.support) or is_simplex(q.support):
+    if supports.is_grid(q.support):
+        local = "rules.Count()" if supports.is_counts(q.support) else "rules.Pseudolikelihood()"
+    elif (
+        supports.is_box(q.support)
+        or supports.is_sphere(q.support)
+        or supports.is_simplex(q.support)
+    ):
         local = "rules.Hyvarinen()"
     elif q.is_normalized:
         return "rules.Log()"

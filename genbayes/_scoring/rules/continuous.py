@@ -40,22 +40,29 @@ _WITH_ATOMS = (
 )
 
 
-def require_smooth(rule: Rule, q: Unnormalized) -> None:
-    """Refuse the NumPyro densities whose derivatives at a point hide what the rule must see."""
-    for part in ingredients(q):
-        if isinstance(part, _KINKED + _WITH_ATOMS):
-            flaw = "a kink" if isinstance(part, _KINKED) else "a point mass"
-            raise ValueError(
-                f"{rule!r} needs a smooth density, but {type(part).__name__} has {flaw}, where "
-                f"the rule is not proper. Use rules.Log()"
-                + (", rules.CRPS() or rules.DensityPower(beta)." if flaw == "a kink" else ".")
-            )
-        if isinstance(part, dist.TransformedDistribution) and _hides_boundary(part):
-            raise ValueError(
-                f"{rule!r} reads the boundary from the support, but this TransformedDistribution "
-                f"reports {part.support!r} for a base on {part.base_dist.support!r}. Pass the "
-                f"base's support as the transform's domain=, or use rules.Log()."
-            )
+class SmoothRule(Rule):
+    """A local rule that reads derivatives of log q. By default it ignores the support's limits."""
+
+    def check(self, q: Unnormalized) -> None:
+        """Refuse the NumPyro densities whose derivatives at a point hide what the rule must see."""
+        for part in ingredients(q):
+            if isinstance(part, _KINKED + _WITH_ATOMS):
+                flaw = "a kink" if isinstance(part, _KINKED) else "a point mass"
+                raise ValueError(
+                    f"{self!r} needs a smooth density, but {type(part).__name__} has {flaw}, "
+                    f"where the rule is not proper. Use rules.Log()"
+                    + (", rules.CRPS() or rules.DensityPower(beta)." if flaw == "a kink" else ".")
+                )
+            if isinstance(part, dist.TransformedDistribution) and _hides_boundary(part):
+                raise ValueError(
+                    f"{self!r} reads the boundary from the support, but this "
+                    f"TransformedDistribution reports {part.support!r} for a base on "
+                    f"{part.base_dist.support!r}. Pass the base's support as the transform's "
+                    f"domain=, or use rules.Log()."
+                )
+
+    def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
+        return (Form.of(self, space(support), shape),)
 
 
 def _hides_boundary(q: dist.TransformedDistribution) -> bool:
@@ -72,7 +79,7 @@ def has_no_boundary(support: constraints.Constraint) -> bool:
 
 
 @dataclass(frozen=True, repr=False)
-class Hyvarinen(Rule):
+class Hyvarinen(SmoothRule):
     """Score matching (Hyvärinen 2005; Parry 2014, equation 9), in the form that suits the support.
 
     With u = ∇ log q(x), the score is
@@ -114,11 +121,11 @@ class Hyvarinen(Rule):
             self._refuse(q, "a line, an interval or a box for its weight")
         if not (is_box(q.support) or is_sphere(q.support) or is_simplex(q.support)):
             self._refuse(q, "continuous data in a box, on a sphere or on a simplex")
-        require_smooth(self, q)
+        super().check(q)
 
     def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
         if self.weight is not None or not is_box(support):
-            return (Form.of(self, space(support), shape),)
+            return super()._forms(support, shape)
         limits = (-np.inf, np.inf) if has_no_boundary(support) else bounds(support)
         return (Form.of(self, space(support), shape, *limits),)
 
@@ -185,7 +192,7 @@ def _on_simplex(q: Unnormalized, x: Array) -> Array:
 
 
 @dataclass(frozen=True, repr=False)
-class LogCosh(Rule):
+class LogCosh(SmoothRule):
     """A local rule that outliers move less: Σⱼ uⱼ tanh uⱼ − log cosh uⱼ + ∂ⱼuⱼ(1 − tanh² uⱼ).
 
     Here u = ∇ log q(x). It is equation 8 of Parry (2014) with φ = −q log cosh(q′/q). It is close
@@ -201,10 +208,7 @@ class LogCosh(Rule):
     def check(self, q: Unnormalized) -> None:
         if not has_no_boundary(q.support):
             self._refuse(q, "continuous data on the whole line or the circle")
-        require_smooth(self, q)
-
-    def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
-        return (Form.of(self, space(support), shape),)
+        super().check(q)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         slope, curvature = q.derivatives(x)

@@ -13,7 +13,6 @@ from genbayes._scoring.supports import bounds, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 
 
-@dataclass(frozen=True, repr=False)
 class DiscreteRule(Rule):
     """A local rule whose neighbours differ from the observation in one coordinate."""
 

@@ -2,26 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, is_traced, nan_unless, vmap_leading
+from genbayes._scoring.arrays import Array, derivatives_up_to, is_traced, nan_unless, vmap_leading
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.quadrature import quadrature
 from genbayes._scoring.rules import probes
-from genbayes._scoring.rules.base import NormalizedRule, Rule
+from genbayes._scoring.rules.base import NormalizedRule
 from genbayes._scoring.rules.conditional import conditionals
-from genbayes._scoring.rules.continuous import has_no_boundary, require_smooth
+from genbayes._scoring.rules.continuous import SmoothRule, has_no_boundary
 from genbayes._scoring.rules.discrete import DiscreteRule
 from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.supports import bounds, is_box, is_counts
 from genbayes._scoring.unnormalized import Unnormalized
-
-_NO_POSITIONS = np.zeros(probes.NUM_POINTS)
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -58,7 +55,7 @@ class FromEntropy(NormalizedRule):
         nodes, log_weights = quadrature(q, split=x)
         points = probes.positive_points(len(nodes))
         points /= points.sum(-1, keepdims=True)
-        probes.require_concave(lambda _, p: self.function(p), _NO_POSITIONS, points)
+        probes.require_concave(self.function, points)
 
         def scores(p: Array) -> Array:
             entropy, gradient = jax.value_and_grad(self.function)(p)
@@ -116,8 +113,8 @@ class FromCliques(DiscreteRule):
 
     def _slope(self, log_ratios: Array, observed: Array) -> Array:
         points = probes.positive_points(len(log_ratios))
-        for require in (probes.require_homogeneous, probes.require_concave):
-            require(lambda _, p: self.phi(p), _NO_POSITIONS, points)
+        probes.require_homogeneous(self.phi, points)
+        probes.require_concave(self.phi, points)
         # The gradient of φ is 0-homogeneous, so q may be scaled to sum to 1, and cannot overflow.
         return _at_observed(jax.grad(self.phi), jax.nn.log_softmax(log_ratios, axis=0), observed)
 
@@ -132,7 +129,7 @@ def _at_observed(function: Callable[[Array], Array], log_p: Array, observed: Arr
 
 
 @dataclass(frozen=True, repr=False)
-class FromLocalEntropy(Rule):
+class FromLocalEntropy(SmoothRule):
     """The local rule Σⱼ (−d/dx)ʲ ∂φ/∂q⁽ʲ⁾, for j from 0 to k (Parry 2014, equations 7 and 8).
 
     Its entropy is ∫φ, and it reads 2k derivatives of q. A vector is scored one coordinate at a
@@ -162,9 +159,9 @@ class FromLocalEntropy(Rule):
         if not isinstance(self.order, int) or self.order < 1:
             raise ValueError(f"order counts phi's derivatives of q, from 1, but is {self.order!r}.")
         positions = np.linspace(0.1, 0.9, probes.NUM_POINTS)
-        probes.require_homogeneous(self._generator, positions, self._points())
+        probes.require_homogeneous(self._generator, self._points(), positions)
 
-    def _generator(self, x: Array, jet: Array) -> Array:
+    def _generator(self, jet: Array, x: Array) -> Array:
         return self.phi(x, *jet)
 
     def _points(self) -> np.ndarray:
@@ -176,27 +173,23 @@ class FromLocalEntropy(Rule):
     def check(self, q: Unnormalized) -> None:
         if not is_box(q.support) or is_traced(bounds(q.support)):
             self._refuse(q, "continuous data in a box with fixed limits")
-        require_smooth(self, q)
+        super().check(q)
         lower, upper = (np.ravel(bound) for bound in np.broadcast_arrays(*bounds(q.support)))
         low = lower[0] if np.isfinite(lower[0]) else min(upper[0], 4.0) - 8
         high = upper[0] if np.isfinite(upper[0]) else low + 8
         inside = np.linspace(low, high, probes.NUM_POINTS + 2)[1:-1]
-        probes.require_concave(self._generator, inside, self._points())
+        probes.require_concave(self._generator, self._points(), inside)
         edges = np.unique([edge for edge in (*lower, *upper) if np.isfinite(edge)])
         if len(edges) and not has_no_boundary(q.support) and not self._vanishes_at(edges, inside):
             self._refuse(q, "a phi that vanishes on the boundary, such as -(x * dq)**2 / q at 0")
 
-    def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
-        # The boundary decides whether phi is allowed, but not what it computes.
-        return (Form.of(self, space(support), shape),)
-
     def _vanishes_at(self, edges: np.ndarray, inside: np.ndarray) -> bool:
-        def size(x: Array, jet: Array) -> Array:
-            derivatives = _derivatives(lambda at: self._generator(at, jet), x, self.order - 1)
+        def size(jet: Array, x: Array) -> Array:
+            derivatives = derivatives_up_to(lambda at: self._generator(jet, at), x, self.order - 1)
             return sum(jnp.abs(derivative) for derivative in derivatives)
 
         positions = np.concatenate([np.resize(edges, len(inside)), inside])
-        sizes = probes.evaluate(size, positions, np.concatenate(self._points()))
+        sizes = probes.evaluate(size, [np.concatenate(self._points())], positions)
         on_edge, within = sizes.reshape(2, -1)
         return bool(on_edge.max() <= 1e-6 * np.median(within))
 
@@ -206,23 +199,14 @@ class FromLocalEntropy(Rule):
         # Dividing q by its value at x changes nothing, by homogeneity, and avoids overflow.
         level = density.log_density(values)
 
+        def relative_density(at: Array) -> Array:
+            return jnp.exp(density.log_density(at) - level)
+
         def term(j: int) -> Array:
             def partial(at: Array) -> Array:
-                jet = _derivatives(
-                    lambda t: jnp.exp(density.log_density(t) - level), at, self.order
-                )
+                jet = derivatives_up_to(relative_density, at, self.order)
                 return vmap_leading(jax.grad(self.phi, j + 1), at.ndim)(at, *jet)
 
-            return (-1) ** j * _derivatives(partial, values, j)[-1]
+            return (-1) ** j * derivatives_up_to(partial, values, j)[-1]
 
         return jnp.reshape(sum(map(term, range(self.order + 1))), q.coordinates(x).shape)
-
-
-def _derivatives(function: Callable[[Array], Array], x: Array, order: int) -> list[Any]:
-    """An elementwise function and its derivatives up to `order`."""
-    if order == 0:
-        return [function(x)]
-    lower, higher = jax.jvp(
-        lambda at: _derivatives(function, at, order - 1), (x,), (jnp.ones_like(x),)
-    )
-    return [*lower, higher[-1]]

@@ -11,15 +11,8 @@ from jax.scipy.special import gammaincc, gammaln, i0e, i1e, logsumexp, ndtr
 
 from genbayes._scoring.arrays import Array, nan_unless
 from genbayes._scoring.counts import log_power_sum, ranked_probability_score
-from genbayes._scoring.distributions import Normalized, as_density, unexpanded
-from genbayes._scoring.quadrature import (
-    LONGEST_RANGE,
-    expectation,
-    quadrature,
-    range_length,
-    tail_masses,
-    weighted_sum,
-)
+from genbayes._scoring.distributions import Normalized, unexpanded
+from genbayes._scoring.quadrature import LONGEST_RANGE, expectation, quadrature, range_length
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -36,20 +29,18 @@ def log_power_integral(q: Unnormalized, power: float) -> jax.Array:
         elif type(base) is dist.Poisson and power == 2:
             value = jnp.log(i0e(2.0 * base.rate))
         elif _is_long_count(base):
-            value = log_power_sum(as_density(base), power)
+            value = log_power_sum(Normalized(base), power)
         elif base.support.is_discrete:
             value = logsumexp(power * quadrature(base).log_weights, axis=0)
         else:
-            density = Normalized(base)
-            value = jnp.log(
-                expectation(density, lambda x: jnp.exp((power - 1) * density.log_density(x)))
-            )
+            log_q = Normalized(base).log_density
+            value = jnp.log(expectation(base, lambda x: jnp.exp((power - 1) * log_q(x))))
     return jnp.broadcast_to(value, q.batch_shape)
 
 
 def _is_long_count(q: Any) -> bool:
     """Whether `q` is discrete, with too many values to sum them all."""
-    return q.support.is_discrete and range_length(as_density(q)) > LONGEST_RANGE
+    return q.support.is_discrete and range_length(Normalized(q)) > LONGEST_RANGE
 
 
 def has_power_integral(q: Unnormalized) -> bool:
@@ -138,12 +129,12 @@ def crps(q: Unnormalized, x: Array) -> jax.Array:
         if type(base) in _CRPS:
             return _CRPS[type(base)](base, 1.0 * x)
         if _is_long_count(base):
-            return ranked_probability_score(as_density(base), x)
+            return ranked_probability_score(Normalized(base), x)
         # This is twice the mean pinball loss of all the quantiles, in which nothing cancels.
         rule = quadrature(base, split=x)
-        below, above = tail_masses(rule)
+        below, above = rule.tail_masses()
         gap = rule.nodes - x
-        return 2 * weighted_sum(rule, gap * jnp.where(gap > 0, above, -below))
+        return 2 * rule.mean(gap * jnp.where(gap > 0, above, -below))
 
 
 def _normal_crps(q: dist.Normal, x: Array) -> Array:

@@ -30,7 +30,6 @@ class Log(NormalizedRule):
         return -q.log_density(x)[..., None]
 
 
-@dataclass(frozen=True, repr=False)
 class _PowerRule(NormalizedRule):
     """A rule that reads q(x) and the integral of a power of q."""
 

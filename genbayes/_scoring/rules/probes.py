@@ -14,8 +14,8 @@ NUM_POINTS = 64
 # Loose enough for single precision.
 _TOLERANCE = 1e-4
 
-# A function of a position, which it may ignore, and of a vector of values of q.
-Generator = Callable[[Array, Array], Array]
+# A function of a vector of values of q, and then of a position if the points have positions.
+Entropy = Callable[..., Array]
 
 
 def positive_points(size: int) -> np.ndarray:
@@ -23,18 +23,18 @@ def positive_points(size: int) -> np.ndarray:
     return np.random.default_rng(0).lognormal(size=(2, NUM_POINTS, size))
 
 
-def evaluate(function: Generator, positions: np.ndarray, *point_sets: np.ndarray) -> np.ndarray:
+def evaluate(function: Entropy, point_sets: list[np.ndarray], *positions: np.ndarray) -> np.ndarray:
     """The function on each set of points. Compiling it apart gives numbers even inside a trace."""
-    arguments = np.tile(positions, len(point_sets)), np.concatenate(point_sets)
+    arguments = np.concatenate(point_sets), *(np.tile(x, len(point_sets)) for x in positions)
     values = np.asarray(jax.jit(jax.vmap(function)).lower(*arguments).compile()(*arguments))
     if values.ndim != 1:
         raise ValueError(f"An entropy must return one number, not the shape {values.shape[1:]}.")
     return values.reshape(len(point_sets), -1)
 
 
-def require_homogeneous(function: Generator, positions: np.ndarray, points: np.ndarray) -> None:
+def require_homogeneous(function: Entropy, points: np.ndarray, *positions: np.ndarray) -> None:
     """Refuse a φ that does not triple when q does."""
-    once, thrice = evaluate(function, positions, points[0], 3 * points[0])
+    once, thrice = evaluate(function, [points[0], 3 * points[0]], *positions)
     if np.any(np.abs(thrice - 3 * once) > _TOLERANCE * (np.abs(once) + np.abs(once).mean())):
         raise ValueError(
             "phi must be 1-homogeneous, phi(c * q) = c * phi(q), or its rule is not proper and "
@@ -42,9 +42,9 @@ def require_homogeneous(function: Generator, positions: np.ndarray, points: np.n
         )
 
 
-def require_concave(function: Generator, positions: np.ndarray, points: np.ndarray) -> None:
+def require_concave(function: Entropy, points: np.ndarray, *positions: np.ndarray) -> None:
     """Refuse a function that lies below a chord, or that never rises above one."""
-    first, second, middle = evaluate(function, positions, *points, points.mean(0))
+    first, second, middle = evaluate(function, [*points, points.mean(0)], *positions)
     gap = middle - (first + second) / 2
     if not np.isfinite(gap).all():
         raise ValueError("The entropy must be finite wherever q is positive, but is not.")
