@@ -19,7 +19,6 @@ from genbayes._scoring.arrays import Array, as_floats, is_traced, nan_unless, wi
 from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.losses import LossFunction
 from genbayes._scoring.quadrature import Quadrature
-from genbayes._scoring.supports import contains
 
 
 class ExtendedLikelihood(Tabulated):
@@ -112,11 +111,8 @@ class ExtendedLikelihood(Tabulated):
 
     def _log_prob(self, value: Array) -> Array:
         act, log_z = self._act_and_log_z()
-        # Outside the support the base and the loss may be undefined, so they are read inside it.
-        possible = contains(self.support, value) | jnp.isnan(value)
-        value = jnp.where(possible, value, self.support.feasible_like(value))
-        tilted = Normalized(self.base).log_density(value) - self.weight * self.loss(act, value)
-        return jnp.where(possible, tilted - log_z, -jnp.inf)
+        log_f = Normalized(self.base).log_density
+        return self._on_support(lambda y: log_f(y) - self.weight * self.loss(act, y) - log_z, value)
 
     def _act_and_log_z(self) -> tuple[Array, Array]:
         location, centred = acts.without_location(self.loss, self.base)

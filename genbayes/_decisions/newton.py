@@ -68,12 +68,8 @@ def _advance(
 
     halvings = lax.while_loop(rejected, lambda halvings: halvings + 1, jnp.array(0))
     stalled = halvings == _MAX_HALVINGS
-    return _Search(
-        point=jnp.where(stalled, point, point + step * 0.5**halvings),
-        steps=state.steps + 1,
-        finished=stalled | (close & state.converged),
-        converged=close | perfect,
-    )
+    point = jnp.where(stalled, point, point + step * 0.5**halvings)
+    return _Search(point, state.steps + 1, stalled | (close & state.converged), close | perfect)
 
 
 def _downhill_step(slope: Array, hessian: Array) -> Array:

@@ -9,8 +9,9 @@ from jax import lax
 
 from genbayes._decisions.outcomes import Atoms, Density, Outcomes
 from genbayes._decisions.tables import focused_quadrature
-from genbayes._scoring.arrays import Array, column, derivatives_up_to, nan_unless
+from genbayes._scoring.arrays import Array, column, nan_unless
 from genbayes._scoring.axis import Axis
+from genbayes._scoring.derivatives import derivatives_up_to
 from genbayes._scoring.losses import LossFunction
 
 Rowwise = Callable[[Array], Array]

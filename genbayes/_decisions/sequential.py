@@ -19,7 +19,7 @@ from genbayes._scoring.arrays import Array, as_floats, is_traced
 from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.quadrature import Quadrature, quadrature
 from genbayes._scoring.rules.normalized import Log
-from genbayes._scoring.supports import bounds, contains, screen
+from genbayes._scoring.supports import bounds, screen
 from genbayes._scoring.unnormalized import Unnormalized
 
 _NO_ESTIMATE = (
@@ -151,10 +151,8 @@ class SequentialQuote(Tabulated):
         return precisely(SequentialQuote._log_prob, self, as_floats(value), failure=_NO_ESTIMATE)
 
     def _log_prob(self, value: Array) -> Array:
-        inside = contains(self.support, value) | jnp.isnan(value)
-        safe = jnp.where(inside, value, self.support.feasible_like(value))
-        log_quotes = jnp.vectorize(self._log_quote)(safe)
-        return jnp.where(inside, log_quotes - self.log_normalizer, -jnp.inf)
+        log_quote = jnp.vectorize(self._log_quote)
+        return self._on_support(lambda y: log_quote(y) - self.log_normalizer, value)
 
     @property
     def has_enumerate_support(self) -> bool:

@@ -1,6 +1,7 @@
 """Quadrature rules as tables of a distribution: reweighting them, and reading from them."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from numpyro.distributions.constraints import Constraint
 from genbayes._scoring.arrays import Array, nan_unless
 from genbayes._scoring.axis import Axis
 from genbayes._scoring.quadrature import Quadrature, quadrature
-from genbayes._scoring.supports import bounds
+from genbayes._scoring.supports import bounds, contains
 
 
 def quantiles(rule: Quadrature, levels: Array) -> Array:
@@ -88,6 +89,12 @@ class Tabulated(dist.Distribution):
     @abstractmethod
     def _table(self) -> Quadrature:
         """The rule, with a shape that broadcasts to (nodes, *batch_shape) at the same rank."""
+
+    def _on_support(self, log_prob: Callable[[Array], Array], value: Array) -> Array:
+        """Return `log_prob(value)`, or −∞ outside the support, where it may be undefined."""
+        inside = contains(self.support, value) | jnp.isnan(value)
+        safe = jnp.where(inside, value, self.support.feasible_like(value))
+        return jnp.where(inside, log_prob(safe), -jnp.inf)
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         with jax.numpy_rank_promotion("allow"):

@@ -12,9 +12,6 @@ import numpy as np
 # A NumPy array where the value is known, and a JAX array where it is traced.
 Array = Any
 
-# Coordinates handled at once by code that costs a whole density evaluation for each.
-_COORDINATES_AT_ONCE = 128
-
 
 def is_traced(*values: Any) -> bool:
     """Whether any of the values is unknown until run time."""
@@ -61,38 +58,6 @@ def vmap_leading(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     for _ in range(axes):
         function = jax.vmap(function)
     return function
-
-
-def map_coordinates(function: Callable[[Array], Any], size: int) -> Any:
-    """`function(j)` for j < `size`, stacked on a last axis, in bounded memory."""
-    if size <= _COORDINATES_AT_ONCE:
-        return jax.vmap(function, out_axes=-1)(jnp.arange(size))
-    stacked = jax.lax.map(function, jnp.arange(size), batch_size=_COORDINATES_AT_ONCE)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), stacked)
-
-
-def derivatives_along(function: Callable[[Array], Array], x: Array, direction: Array) -> Any:
-    """The first and second derivatives of `function` at `x` in a fixed direction."""
-    x = jnp.asarray(x)
-    tangent = jnp.broadcast_to(direction, x.shape).astype(x.dtype)
-    return jax.jvp(lambda at: jax.jvp(function, (at,), (tangent,))[1], (x,), (tangent,))
-
-
-def derivatives_up_to(function: Callable[[Array], Array], x: Array, order: int) -> list[Array]:
-    """The value of an elementwise function at `x`, followed by its first `order` derivatives."""
-    if order == 0:
-        return [function(x)]
-    lower, higher = jax.jvp(
-        lambda at: derivatives_up_to(function, at, order - 1), (x,), (jnp.ones_like(x),)
-    )
-    return [*lower, higher[-1]]
-
-
-def require_between(name: str, value: Any, lower: float, upper: float = np.inf) -> None:
-    """Refuse a setting outside an open interval. A traced one cannot be checked, and passes."""
-    if not is_traced(value) and not np.all((as_floats(value) > lower) & (as_floats(value) < upper)):
-        where = f"above {lower:g}" if upper == np.inf else f"between {lower:g} and {upper:g}"
-        raise ValueError(f"{name} must be finite and strictly {where}, but is {value}.")
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -34,22 +34,6 @@ class Grid(NamedTuple):
         step = 2 if isinstance(element(q.support), Spins) else 1
         return cls(q, x, lower, step, (upper - lower) / step, (q.coordinates(x) - lower) / step)
 
-    @property
-    def levels(self) -> int:
-        """The most values that any coordinate has."""
-        if is_traced(self.top):
-            raise ValueError(
-                f"This rule lists every value of a coordinate, but the range of "
-                f"{name_of(self.q)} is traced. Pass its limits as NumPy arrays, or use "
-                f"rules.Count()."
-            )
-        if (most := np.max(self.top, initial=0) + 1) > LONGEST_RANGE:
-            raise ValueError(
-                f"This rule lists every value of a coordinate, and {most:,.0f} is over the limit "
-                f"of {LONGEST_RANGE:,}. Use rules.Count(), which reads only two neighbours."
-            )
-        return int(most)
-
     def log_ratios(self, ranks: Array) -> Array:
         """log q(y) − log q(x), where y has one coordinate moved to `ranks[k, ..., j]`."""
         values = (self.lower[None] + self.step * ranks).astype(int)
@@ -77,4 +61,16 @@ class Grid(NamedTuple):
         return self._all_ranks() == self.rank[None]
 
     def _all_ranks(self) -> np.ndarray:
-        return column(np.arange(self.levels), self.top.ndim)
+        """The positions from 0 to the last that any coordinate has, on a first axis."""
+        if is_traced(self.top):
+            raise ValueError(
+                f"This rule lists every value of a coordinate, but the range of "
+                f"{name_of(self.q)} is traced. Pass its limits as NumPy arrays, or use "
+                f"rules.Count()."
+            )
+        if (most := np.max(self.top, initial=0) + 1) > LONGEST_RANGE:
+            raise ValueError(
+                f"This rule lists every value of a coordinate, and {most:,.0f} is over the limit "
+                f"of {LONGEST_RANGE:,}. Use rules.Count(), which reads only two neighbours."
+            )
+        return column(np.arange(int(most)), self.top.ndim)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import Array, aligned, as_floats, require_between
+from genbayes._scoring.arrays import Array, aligned, as_floats
+from genbayes._scoring.settings import require_between
 from genbayes._scoring.supports import Labels, nan_outside, screen
 
 # A `Loss`, or any elementwise function of a prediction and an outcome.

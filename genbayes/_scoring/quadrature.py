@@ -170,9 +170,9 @@ def _integration(
     centre, width = modes[0][0], (modes[0][1] + modes[0][2]) / 2
 
     steps = stretch * column(np.sinh(_PANEL_EDGES), len(shape))
-    knots, zero = [], column(np.zeros(1), len(shape))
+    knots = []
     for mode, left, right in modes:
-        knots += [mode - left * steps, mode + zero, mode + right * steps]
+        knots += [mode - left * steps, mode + column(np.zeros(1), len(shape)), mode + right * steps]
     if axis.is_interval:
         # A density on a circle may have its one mode cut in two, at the ends of the interval.
         knots.append(column(np.array([-8, -6, -4.5, -3, -2, -1, 1, 2, 3, 4.5, 6, 8.0]), len(shape)))

@@ -10,14 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import (
-    Array,
-    as_floats,
-    derivatives_along,
-    map_coordinates,
-    namespace,
-    vmap_leading,
-)
+from genbayes._scoring.arrays import Array, as_floats, namespace, vmap_leading
+from genbayes._scoring.derivatives import derivatives_along, map_coordinates
 from genbayes._scoring.supports import Each, Support
 
 

@@ -9,8 +9,9 @@ import scipy.special
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced, require_between
+from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced
 from genbayes._scoring.families.base import Family, rejection_sample
+from genbayes._scoring.settings import require_between, require_nonnegative
 
 
 class ConwayMaxwellPoisson(Family):
@@ -31,8 +32,7 @@ class ConwayMaxwellPoisson(Family):
     def __init__(self, rate: Any, dispersion: Any) -> None:
         require_between("ConwayMaxwellPoisson's rate", rate, 0)
         self.rate, self.dispersion = as_floats(rate), as_floats(dispersion)
-        if not is_traced(self.dispersion) and not np.all(self.dispersion >= 0):
-            raise ValueError(f"dispersion must be 0 or more, but is {dispersion}.")
+        require_nonnegative("dispersion", dispersion)
         self._set_support(constraints.nonnegative_integer, ())
         self._set_parameters((self.rate, 0), (self.dispersion, 0))
 

@@ -10,16 +10,10 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import (
-    Array,
-    aligned,
-    as_floats,
-    nan_unless,
-    require_between,
-    with_rank,
-)
+from genbayes._scoring.arrays import Array, aligned, as_floats, nan_unless, with_rank
 from genbayes._scoring.families.base import Family, MarkovField, last_axis
 from genbayes._scoring.families.graphs import Graph
+from genbayes._scoring.settings import require_between
 
 # Fields up to this size are simulated by a dense Cholesky factor.
 _MOST_DENSE_NODES = 2048

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, require_between
+from genbayes._scoring.arrays import Array, as_floats, namespace
 from genbayes._scoring.families.base import Family
+from genbayes._scoring.settings import require_between, require_nonnegative
 from genbayes._scoring.supports import Adjacency
 from genbayes._scoring.unnormalized import Field
 
@@ -75,9 +76,9 @@ class ERGM(Family):
             raise ValueError(f"The keys of stars are integers from 2, not {list(self._stars)}.")
         self._triangles = None if triangles is None else _number("triangles", triangles)
         self._gwesp = None if gwesp is None else _number("gwesp", gwesp)
+        self._is_dyadic = not self._stars and triangles is None and gwesp is None
         decay = _number("decay", decay)
-        if not is_traced(decay) and not decay >= 0:
-            raise ValueError(f"decay must be 0 or more, but is {decay}.")
+        require_nonnegative("decay", decay)
         # Each further shared partner is worth this fraction of the one before.
         self._discount = -namespace(decay).expm1(-decay)
 
@@ -98,10 +99,6 @@ class ERGM(Family):
                 f"nodes), but one has values of shape {values.shape}."
             )
         return values[self._dyads[0]], values[self._dyads[1]]
-
-    @property
-    def _is_dyadic(self) -> bool:
-        return not self._stars and self._triangles is None and self._gwesp is None
 
     def field(self, obs: Any) -> Field | None:
         if np.ndim(obs) > 2:

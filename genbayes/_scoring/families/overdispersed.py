@@ -6,18 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from genbayes._scoring.arrays import (
-    Array,
-    aligned,
-    as_floats,
-    nan_unless,
-    require_between,
-    vmap_leading,
-)
+from genbayes._scoring.arrays import Array, aligned, as_floats, nan_unless, vmap_leading
 from genbayes._scoring.distributions import as_density, unexpanded
 from genbayes._scoring.families.base import Family
 from genbayes._scoring.families.gaussian import GaussianGraphical
 from genbayes._scoring.quadrature import quadrature
+from genbayes._scoring.settings import require_between
 from genbayes._scoring.supports import is_box, is_grid
 from genbayes._scoring.unnormalized import Field, Unnormalized
 

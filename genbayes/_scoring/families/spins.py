@@ -7,18 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import (
-    Array,
-    as_floats,
-    column,
-    is_traced,
-    namespace,
-    require_between,
-    with_rank,
-)
+from genbayes._scoring.arrays import Array, as_floats, column, is_traced, namespace, with_rank
 from genbayes._scoring.families.base import MarkovField, last_axis
 from genbayes._scoring.families.graphs import Graph
 from genbayes._scoring.families.spin_dynamics import mix
+from genbayes._scoring.settings import require_between
 from genbayes._scoring.supports import Each, Spins
 from genbayes._scoring.unnormalized import Patterns
 

@@ -8,11 +8,12 @@ import jax
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring import supports
-from genbayes._scoring.arrays import Array, require_between
+from genbayes._scoring.arrays import Array
 from genbayes._scoring.distributions import as_density, name_of
 from genbayes._scoring.rules.averages import average
 from genbayes._scoring.rules.forms import Form, measure, space
 from genbayes._scoring.rules.naming import describe
+from genbayes._scoring.settings import require_between
 from genbayes._scoring.unnormalized import Unnormalized
 
 

@@ -10,15 +10,8 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import (
-    Array,
-    as_floats,
-    derivatives_along,
-    map_coordinates,
-    namespace,
-    require_constant,
-    vmap_leading,
-)
+from genbayes._scoring.arrays import Array, as_floats, namespace, require_constant, vmap_leading
+from genbayes._scoring.derivatives import derivatives_along, map_coordinates
 from genbayes._scoring.distributions import ingredients
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, derivatives_up_to, is_traced, nan_unless, vmap_leading
+from genbayes._scoring.arrays import Array, is_traced, nan_unless, vmap_leading
+from genbayes._scoring.derivatives import derivatives_up_to
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.quadrature import quadrature
 from genbayes._scoring.rules import probes

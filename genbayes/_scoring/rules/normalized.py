@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, require_between
+from genbayes._scoring.arrays import Array
 from genbayes._scoring.rules.base import NormalizedRule
 from genbayes._scoring.rules.forms import Form, measure
 from genbayes._scoring.rules.integrals import crps, has_power_integral, log_power_integral
+from genbayes._scoring.settings import require_between
 from genbayes._scoring.unnormalized import Unnormalized
 
 
