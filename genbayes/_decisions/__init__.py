@@ -1,4 +1,4 @@
-"""Acting on a distribution: Bayes acts, worst cases, and the quotes that build on them."""
+"""Acting on a distribution: Bayes acts, worst cases, and predictions that build on them."""
 
 from genbayes._decisions.acts import bayes_act
 from genbayes._decisions.extended import ExtendedLikelihood

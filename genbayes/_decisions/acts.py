@@ -11,14 +11,14 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from genbayes._decisions.outcomes import Atoms, outcomes_of
-from genbayes._decisions.precision import precisely
-from genbayes._decisions.search import any_act, convex_act
+from genbayes._decisions.precision import in_float64
+from genbayes._decisions.search import convex_act, general_act
 from genbayes._scoring import losses
 from genbayes._scoring.arrays import Array, as_floats, is_traced, nan_unless
 from genbayes._scoring.distributions import Normalized, unexpanded
 from genbayes._scoring.losses import LossFunction
 from genbayes._scoring.rules import Rule
-from genbayes._scoring.supports import bounds, screen
+from genbayes._scoring.supports import bounds, checked_observations
 from genbayes._scoring.unnormalized import Unnormalized
 
 # Types are compared exactly throughout, because a subclass may have changed the formula.
@@ -74,8 +74,8 @@ def bayes_act(loss: LossFunction, q: Any) -> Array:
     if isinstance(q, dist.Distribution):
         while isinstance(q, dist.Independent):
             q = q.base_dist
-        return precisely(partial(best_act, loss), q, failure=f"{failure} If so, pass draws.")
-    return precisely(partial(_act_on_draws, loss), _checked_draws(q), failure=failure)
+        return in_float64(partial(best_act, loss), q, failure=f"{failure} If so, pass draws.")
+    return in_float64(partial(_act_on_draws, loss), _checked_draws(q), failure=failure)
 
 
 def require_loss(loss: Any) -> None:
@@ -104,7 +104,7 @@ def best_act(loss: LossFunction, q: dist.Distribution) -> Array:
 
 
 def without_location(loss: LossFunction, q: dist.Distribution) -> tuple[Array, dist.Distribution]:
-    """A location and a distribution about it, where that changes nothing for this loss.
+    """Return a location and `q` centred on it, or 0 and `q` if the act does not shift with it.
 
     The rows of a regression differ only in location, so they can then share one computation.
     """
@@ -142,12 +142,14 @@ def _act(loss: LossFunction, q: dist.Distribution) -> Array:
     if kind in (losses.Logistic, losses.Hinge):
         _require_two_labels(loss, q)
         if type(q) is dist.BernoulliLogits:
-            return _margin(loss, jnp.asarray(q.logits, dtype=float))
+            return _best_margin(loss, jnp.asarray(q.logits, dtype=float))
     return _act_on_outcomes(loss, q, shape)
 
 
 def _act_on_draws(loss: LossFunction, draws: Array) -> Array:
-    draws, inside = screen(draws, getattr(loss, "support", dist.constraints.real), repr(loss))
+    draws, inside = checked_observations(
+        draws, getattr(loss, "support", dist.constraints.real), repr(loss)
+    )
     shape = act_shape(loss, draws.shape[1:])
     draws = jnp.expand_dims(draws, tuple(range(1, 2 + len(shape) - draws.ndim)))
     if type(loss) is losses.Squared:
@@ -165,6 +167,7 @@ def _sample_quantile(draws: Array, level: Array) -> Array:
     `jnp.quantile` interpolates between draws, to a point that usually does not minimise it.
     """
     rank, ordered = len(draws) * level, jnp.sort(draws, axis=0)
+    # A product of two floats is off by a few eps, which must not decide whether it is whole.
     rounding = 4 * jnp.finfo(rank.dtype).eps * rank
     ends = jnp.stack([jnp.ceil(rank - rounding) - 1, jnp.floor(rank + rounding)]).astype(int)
     return jnp.take_along_axis(ordered, ends, axis=0, mode="clip").mean(0)
@@ -203,18 +206,21 @@ def _act_on_outcomes(loss: Any, q: dist.Distribution | Array, shape: tuple[int, 
         case losses.Huber:
             return convex_act(clipped_slope if on_atoms else huber_slope, outcomes, level)
         case losses.Logistic | losses.Hinge:
-            votes = average(lambda y: 1.0 * (y > 0), None), average(lambda y: 1.0 * (y <= 0), None)
-            return _margin(loss, jnp.log(votes[0]) - jnp.log(votes[1]))
-    return any_act(loss, outcomes, level)
+            chances = (
+                average(lambda y: 1.0 * (y > 0), None),
+                average(lambda y: 1.0 * (y <= 0), None),
+            )
+            return _best_margin(loss, jnp.log(chances[0]) - jnp.log(chances[1]))
+    return general_act(loss, outcomes, level)
 
 
 def _level(loss: Any, shape: tuple[int, ...]) -> Array:
-    """The level of a quantile at or near the act."""
+    """Return the level of a quantile at or near the act, from which a search can start."""
     name = {losses.Pinball: "quantile", losses.Expectile: "level"}.get(type(loss))
     return jnp.broadcast_to(as_floats(getattr(loss, name)) if name else 0.5, shape)
 
 
-def _margin(loss: LossFunction, log_odds: Array) -> Array:
+def _best_margin(loss: LossFunction, log_odds: Array) -> Array:
     return jnp.sign(log_odds) if type(loss) is losses.Hinge else log_odds
 
 

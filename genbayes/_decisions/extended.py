@@ -1,4 +1,4 @@
-"""A likelihood that also answers for a loss."""
+"""A likelihood that also penalises the loss of its own Bayes act."""
 
 import copy
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from numpyro.distributions.batch_util import promote_batch_shape
 
 import genbayes._decisions.acts as acts
 from genbayes._decisions.normalizers import log_normalizer, tilt
-from genbayes._decisions.precision import precisely
+from genbayes._decisions.precision import in_float64
 from genbayes._decisions.tables import Tabulated
 from genbayes._scoring.arrays import Array, as_floats, is_traced, nan_unless, with_rank
 from genbayes._scoring.distributions import Normalized
@@ -123,15 +123,15 @@ class ExtendedLikelihood(Tabulated):
     def _table(self) -> Quadrature:
         with jax.numpy_rank_promotion("allow"):
             location, centred = acts.without_location(self.loss, self.base)
-            rule, _ = tilt(centred, self.loss, self.weight, acts.best_act(self.loss, centred))
-            return rule if self.support.is_discrete else rule._replace(nodes=rule.nodes + location)
+            table, _ = tilt(centred, self.loss, self.weight, acts.best_act(self.loss, centred))
+            return table if table.is_discrete else table._replace(nodes=table.nodes + location)
 
     def _evaluate(self, method: Callable[..., Array], *args: Array) -> Array:
         failure = (
             f"The extended likelihood could not be normalised for {acts.why_no_act(self.loss)} "
             f"Or, if the loss is unbounded below, Z may be infinite at this weight."
         )
-        return precisely(method, self, *args, failure=failure)
+        return in_float64(method, self, *args, failure=failure)
 
 
 @promote_batch_shape.register

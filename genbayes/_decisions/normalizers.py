@@ -1,4 +1,4 @@
-"""Z = E exp(−weight · loss(act, Y)) under a base distribution, whose Bayes act is `act`."""
+"""The normaliser of an extended likelihood, Z = E exp(−weight · loss(act, Y)) under its base."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +13,17 @@ from scipy.special import factorial2
 from genbayes._decisions.tables import focused_quadrature, reweighted
 from genbayes._scoring import losses
 from genbayes._scoring.arrays import Array, column
-from genbayes._scoring.axis import Axis, peaks
 from genbayes._scoring.distributions import Normalized
+from genbayes._scoring.modes import Link, find_modes
 from genbayes._scoring.quadrature import Quadrature, quadrature
+
+# The widest trial, as a share of the base's width. A power of 2 would repeat the base's panels.
+_WIDEST = 0.7
+# Narrower trials go down to 1e-12 of that, near the limit of double precision.
+_HALVINGS = 0.5 ** np.arange(40)
+# √π x erfcx(x), as a polynomial in −1/(2x²), and the x beyond which that is exact to rounding.
+_ERFCX_SERIES = [*factorial2(np.arange(29, 0, -2)).tolist(), 1.0]
+_SERIES_FROM = 8.0
 
 
 def log_normalizer(base: Any, loss: Any, weight: Array, act: Array) -> Array:
@@ -35,31 +43,29 @@ def log_normalizer(base: Any, loss: Any, weight: Array, act: Array) -> Array:
 
 
 def tilt(base: dist.Distribution, loss: Any, weight: Array, act: Array) -> tuple[Quadrature, Array]:
-    """The quadrature rule of the extended likelihood, and log Z."""
+    """Return the quadrature table of the extended likelihood, and log Z."""
     shape = np.broadcast_shapes(base.batch_shape, np.shape(weight), np.shape(act))
     act = jnp.broadcast_to(act, shape)
     if base.support.is_discrete:
-        rule = quadrature(base.expand(shape))
+        table = quadrature(base.expand(shape))
     else:
-        rule = focused_quadrature(base, act, _width(base, lambda y: weight * loss(act, y), act))
-    return reweighted(rule, -weight * loss(act, rule.nodes.astype(float)), base.support)
+        table = focused_quadrature(base, act, _width(base, lambda y: weight * loss(act, y), act))
+    return reweighted(table, -weight * loss(act, table.nodes.astype(float)), base.support)
 
 
 def _width(base: dist.Distribution, cost: Callable[[Array], Array], act: Array) -> Array:
-    """How far from the act, on the base's `Axis`, the cost rises by 1, or the base's own width."""
-    axis = Axis.of(base.support)
-    _, left, right = peaks(Normalized(base), axis)[0]
-    halvings = 0.5 ** column(np.arange(40), act.ndim)
-    # Not a power of 2 of the base's width, which would only repeat the base's panels.
-    widths = jax.lax.stop_gradient(0.7 * jnp.minimum(left, right) * halvings)
-    t = axis.from_support(act)
-    centre, *sides = (cost(axis.to_support(t + side * widths)[0]) for side in (0, -1, 1))
+    """Return the distance from the act, after the base's `Link`, at which `cost` rises by 1.
+
+    It is at most about the base's own width. Nodes must be this close to resolve exp(−cost).
+    """
+    link = Link.of(base.support)
+    _, left, right = find_modes(Normalized(base), link)[0]
+    halvings = column(_HALVINGS, act.ndim)
+    widths = jax.lax.stop_gradient(_WIDEST * jnp.minimum(left, right) * halvings)
+    t = link.from_support(act)
+    centre, *sides = (cost(link.to_support(t + side * widths)[0]) for side in (0, -1, 1))
     gentle = jnp.maximum(*sides) - centre <= 1
     return jnp.maximum(jnp.where(gentle, widths, 0).max(0), widths[-1])
-
-
-# √π x erfcx(x), as a polynomial in −1/(2x²). Beyond x = 8 it is exact to rounding.
-_ERFCX_SERIES = [*factorial2(np.arange(29, 0, -2)).tolist(), 1.0]
 
 
 def _log_erfcx(x: Array) -> Array:
@@ -67,9 +73,9 @@ def _log_erfcx(x: Array) -> Array:
 
     JAX 0.10's `erfcx` returns 0 where erfc is subnormal: near x = 26.6, or 9.3 in single precision.
     """
-    small, large = jnp.where(x < 8, x, 0.0), jnp.where(x < 8, 8.0, x)
+    small, large = jnp.where(x < _SERIES_FROM, x, 0.0), jnp.where(x < _SERIES_FROM, _SERIES_FROM, x)
     series = jnp.polyval(jnp.array(_ERFCX_SERIES), -0.5 / large**2) / (np.sqrt(np.pi) * large)
-    return jnp.where(x < 8, small**2 + jnp.log(erfc(small)), jnp.log(series))
+    return jnp.where(x < _SERIES_FROM, small**2 + jnp.log(erfc(small)), jnp.log(series))
 
 
 def _log_normal_tail(z: Array, rate: Array) -> Array:

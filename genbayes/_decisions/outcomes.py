@@ -25,7 +25,7 @@ class Atoms:
         return atom_quantiles(self.values, self.weights, levels)
 
     def spread(self, level: Array) -> Array:
-        """A positive length on the scale of the outcomes."""
+        """Return the outcomes' mean distance from the quantile at `level`, or 1 if that is 0."""
         centre = self.quantiles(level)
         deviation = self.average(lambda y: jnp.abs(y - centre), centre)
         return jnp.where(deviation == 0, 1.0, deviation)
@@ -35,13 +35,13 @@ class Density:
     """A continuous distribution, integrated afresh for each position of a kink."""
 
     def __init__(self, q: dist.Distribution) -> None:
-        self.q, self._rule = q, quadrature(q)
+        self.q, self._table = q, quadrature(q)
 
     def average(self, function: Callable[[Array], Array], kink: Array) -> Array:
         return expectation(self.q, function, split=kink)
 
     def quantiles(self, levels: Array) -> Array:
-        return quantiles(self._rule, levels)
+        return quantiles(self._table, levels)
 
     def spread(self, level: Array) -> Array:
         """A length over which the density changes little, near the quantile at `level`."""
@@ -54,7 +54,7 @@ Outcomes = Atoms | Density
 
 
 def outcomes_of(q: dist.Distribution | Array, shape: tuple[int, ...]) -> Outcomes:
-    """A distribution, or draws with one axis more than `shape`, for acts of that shape."""
+    """Return the outcomes of `q` for acts of this shape. Draws need one axis more than that."""
     if not isinstance(q, dist.Distribution):
         return Atoms(jnp.sort(q, axis=0), np.full((len(q),) + (1,) * len(shape), 1 / len(q)))
     if not q.support.is_discrete:

@@ -13,6 +13,9 @@ from scipy.special import softmax, xlogy
 
 from genbayes._scoring.importance import effective_size
 
+# Across this range the weights run from equal to saturated, to within rounding, and exp is finite.
+_LOG_STRENGTHS = -40.0, 700.0
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WorstCase:
@@ -164,8 +167,7 @@ class _Tilt:
         def excess(log_strength: float) -> float:
             return increasing(self.weights(np.exp(log_strength))) - target
 
-        # Across this range the weights run from equal to saturated, to within rounding.
-        low, high = -40.0, 700.0
+        low, high = _LOG_STRENGTHS
         if excess(high) <= 0:
             return np.inf
         return 0.0 if excess(low) >= 0 else np.exp(brentq(excess, low, high))

@@ -10,20 +10,28 @@ from jax import lax
 from genbayes._decisions.outcomes import Atoms, Density, Outcomes
 from genbayes._decisions.tables import focused_quadrature
 from genbayes._scoring.arrays import Array, column, nan_unless
-from genbayes._scoring.axis import Axis
 from genbayes._scoring.derivatives import derivatives_up_to
 from genbayes._scoring.losses import LossFunction
+from genbayes._scoring.modes import Link
 
 Rowwise = Callable[[Array], Array]
 
+# Enough for golden section, the slower search, to shrink a bracket by a factor of 1e25.
 _MAX_STEPS = 120
 _GOLDEN_SECTION = (3 - 5**0.5) / 2
+# How many quantiles are tried as acts. Under a density, each costs a quadrature.
+_DENSITY_TRIALS, _ATOM_TRIALS = 32, 256
+# Acts are also tried this many spreads beyond the outcomes, up to four million.
+_OUTWARD = 4.0 ** np.arange(-1, 12)
+# Two sets of nodes give a smooth expected loss to about 1e-6, and a jump to far worse than this.
+_AGREEMENT = 1e-4
 
 
 def convex_act(slope: Rowwise, outcomes: Outcomes, level: Array) -> Array:
-    """The root of an increasing slope of the expected loss, sought from the `level` quantile.
+    """Return the Bayes act of a convex loss, at which `slope`, that of the expected loss, is 0.
 
-    A Newton step that leaves the bracket gives way to bisection.
+    The search starts from the quantile at `level`. It takes Newton steps, and bisects whenever one
+    would leave the bracket.
     """
     spread = lax.stop_gradient(outcomes.spread(level))
     eps = jnp.finfo(spread.dtype).eps
@@ -36,6 +44,7 @@ def convex_act(slope: Rowwise, outcomes: Outcomes, level: Array) -> Array:
         newton = jnp.where(value == 0, act, act - value / curvature)
         inside = ((newton > low) & (newton < high)) | (newton == act) | jnp.isnan(value)
         moved = jnp.where(inside, newton, (low + high) / 2)
+        # Stop at three quarters of the digits, or once a step is only the act's own rounding.
         moving = jnp.abs(moved - act) > eps**0.75 * spread + 4 * eps * jnp.abs(act)
         return low, moved, high, moving.any() & (steps < _MAX_STEPS), steps + 1
 
@@ -43,13 +52,14 @@ def convex_act(slope: Rowwise, outcomes: Outcomes, level: Array) -> Array:
         return lax.while_loop(lambda state: state[3], advance, (*bracket, True, 0))[1]
 
     bracket = lax.stop_gradient(outcomes.quantiles(levels))
-    return _root_of(slope, solve, outcomes, spread)
+    return _implicit_root(slope, solve, outcomes, spread)
 
 
-def any_act(loss: LossFunction, outcomes: Outcomes, half: Array) -> Array:
-    """The best of many trial acts, refined by golden section, which needs no derivative.
+def general_act(loss: LossFunction, outcomes: Outcomes, half: Array) -> Array:
+    """Return the Bayes act of any loss, or NaN where the expected loss keeps falling.
 
-    `half` is ½ in the shape of the acts. The result is NaN where the expected loss keeps falling.
+    The best of many trial acts is refined by golden section, which needs no derivative, so the loss
+    may have kinks and several minima. `half` is ½ in the shape of the acts.
     """
 
     def risk(act: Array) -> Array:
@@ -69,22 +79,25 @@ def any_act(loss: LossFunction, outcomes: Outcomes, half: Array) -> Array:
     best = jnp.where(smooth, near - step, rough)
 
     if isinstance(outcomes, Density):
-        act = _root_of(slope, lambda: best, outcomes, spread, smooth)
-        sound = _undifferentiated(lambda: _is_reproduced(loss, outcomes, best, least, spread))
+        act = _implicit_root(slope, lambda: best, outcomes, spread, smooth)
+        sound = _undifferentiated(lambda: _is_accurate(loss, outcomes, best, least, spread))
         return nan_unless(sound, act)
     # A kinked loss has its minimum at an outcome, and then moves with that outcome.
     atom = _nearest(outcomes, best)
     rounding = 8 * jnp.finfo(step.dtype).eps * jnp.abs(least)
     at_atom = ~smooth & (lax.stop_gradient(risk(atom)) <= least + rounding)
-    act = _root_of(slope, lambda: best, outcomes, spread, smooth, ignored=at_atom)
+    act = _implicit_root(slope, lambda: best, outcomes, spread, smooth, ignored=at_atom)
     return jnp.where(at_atom, atom, act)
 
 
 def _trial_acts(outcomes: Outcomes, half: Array, spread: Array) -> Array:
-    """Quantiles, and points far beyond, since an act need not be on the scale of the outcomes."""
-    count = 32 if isinstance(outcomes, Density) else 256
+    """Return acts to try, on a first axis: quantiles, some round numbers, and distant points.
+
+    An act, such as a log rate, need not be in the units of the outcomes.
+    """
+    count = _DENSITY_TRIALS if isinstance(outcomes, Density) else _ATOM_TRIALS
     inner = outcomes.quantiles(2 * half * column((np.arange(count) + 0.5) / count, half.ndim))
-    outward = 4.0 ** column(np.arange(-1, 12), half.ndim)
+    outward = column(_OUTWARD, half.ndim)
     fixed = jnp.broadcast_to(column(np.array([-1, 0, 0.5, 1]), half.ndim), (4, *half.shape))
     lowest, highest = jnp.minimum(inner[0], -1), jnp.maximum(inner[-1], 1)
     reach = jnp.maximum(spread, 1) * outward[-4:]
@@ -93,6 +106,8 @@ def _trial_acts(outcomes: Outcomes, half: Array, spread: Array) -> Array:
 
 
 def _golden_section(risk: Rowwise, trials: Array) -> tuple[Array, Array]:
+    """Return the minimum of `risk` between the neighbours of the best trial, and its value."""
+
     def height(act: Array) -> Array:
         # An act at which the loss is undefined, such as a negative rate, is ruled out.
         value = risk(act)
@@ -102,9 +117,9 @@ def _golden_section(risk: Rowwise, trials: Array) -> tuple[Array, Array]:
         near, act, far, least = state
         swap = jnp.abs(near - act) > jnp.abs(far - act)
         near, far = jnp.where(swap, far, near), jnp.where(swap, near, far)
-        probe = act + _GOLDEN_SECTION * (far - act)
-        value = height(probe)
-        better, worse = (act, probe, far, value), (near, act, probe, least)
+        trial = act + _GOLDEN_SECTION * (far - act)
+        value = height(trial)
+        better, worse = (act, trial, far, value), (near, act, trial, least)
         return tuple(jnp.where(value < least, *pair) for pair in zip(better, worse, strict=True))
 
     heights = lax.map(height, trials)
@@ -121,21 +136,21 @@ def _nearest(atoms: Atoms, act: Array) -> Array:
     return jnp.take_along_axis(atoms.values, distances.argmin(0)[None], axis=0)[0]
 
 
-def _is_reproduced(
+def _is_accurate(
     loss: LossFunction, density: Density, act: Array, risk: Array, spread: Array
 ) -> Array:
-    """Whether other nodes give the same expected loss.
+    """Whether a quadrature with other nodes confirms that `risk` is the expected loss of `act`.
 
-    They do not if the loss has a jump or a sharp kink away from the act, where no panel ends.
+    It does not if the loss has a jump or a sharp kink away from the act, where no panel ends.
     """
-    axis = Axis.of(density.q.support)
-    width = spread / jnp.exp(axis.to_support(axis.from_support(density.quantiles(0.5)))[1])
-    rule = focused_quadrature(density.q, act, width)
-    excess = loss(act, rule.nodes) - risk
-    return jnp.abs(rule.mean(excess)) <= 1e-4 * rule.mean(jnp.abs(excess))
+    link = Link.of(density.q.support)
+    width = spread / jnp.exp(link.to_support(link.from_support(density.quantiles(0.5)))[1])
+    table = focused_quadrature(density.q, act, width)
+    excess = loss(act, table.nodes) - risk
+    return jnp.abs(table.mean(excess)) <= _AGREEMENT * table.mean(jnp.abs(excess))
 
 
-def _root_of(
+def _implicit_root(
     slope: Rowwise,
     solve: Callable[[], Array],
     outcomes: Outcomes,
@@ -143,7 +158,10 @@ def _root_of(
     smooth: Array = True,
     ignored: Array = False,
 ) -> Array:
-    """`solve()`, with the derivative that keeps `slope` at zero, or NaN if it is not `smooth`."""
+    """Return `solve()`, a root of `slope`, with derivatives by the implicit function theorem.
+
+    The derivatives are NaN in rows that are not `smooth`, and 0 in those that are `ignored`.
+    """
 
     def divide(linear: Rowwise, target: Array) -> Array:
         curvature = jnp.where(smooth, linear(jnp.ones_like(target)), jnp.nan)
@@ -166,6 +184,7 @@ def _off_panel_edge(act: Array, outcomes: Outcomes, spread: Array) -> Array:
     if isinstance(outcomes, Atoms):
         return act
     eps = jnp.finfo(spread.dtype).eps
+    # Small beside the spread, yet large enough to outlast the rounding of the link and the panels.
     return act + lax.stop_gradient(eps**0.5 * spread + 256 * eps * jnp.abs(act))
 
 

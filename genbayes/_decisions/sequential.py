@@ -12,15 +12,18 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._decisions.newton import local_minimum
-from genbayes._decisions.precision import precisely
+from genbayes._decisions.precision import in_float64
 from genbayes._decisions.tables import Tabulated, quantiles, reweighted
 from genbayes._decisions.tails import diverges
 from genbayes._scoring.arrays import Array, as_floats, is_traced
 from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.quadrature import Quadrature, quadrature
 from genbayes._scoring.rules.normalized import Log
-from genbayes._scoring.supports import bounds, screen
+from genbayes._scoring.supports import bounds, checked_observations
 from genbayes._scoring.unnormalized import Unnormalized
+
+# A parametric model: a function from the parameters to the distribution of one outcome.
+Parametric = Callable[[Any], dist.Distribution]
 
 _NO_ESTIMATE = (
     "The rule's total score has no smooth minimum that could be found from start. Give family "
@@ -34,7 +37,7 @@ _NO_TOTAL = (
 
 
 def sequential_quote(
-    family: Callable[[Any], Any], past: Any, *, start: Any, rule: Callable[..., Array] | None = None
+    family: Parametric, past: Any, *, start: Any, rule: Callable[[Any, Any], Array] | None = None
 ) -> dist.Distribution | Unnormalized:
     """Quote the next outcome y in proportion to q(y | θ̂(past, y)).
 
@@ -75,7 +78,7 @@ def sequential_quote(
         past = _checked_past(past)
         flat, unravel = ravel_pytree(jax.tree.map(as_floats, start))
         support = _checked_support(family(unravel(flat)))
-        screen(past, support, "the family")
+        checked_observations(past, support, "the family")
         score = Log() if rule is None else rule
 
         def member(params: Array) -> dist.Distribution:
@@ -86,7 +89,7 @@ def sequential_quote(
         if np.isnan(estimate).any():
             raise ValueError(_NO_ESTIMATE)
 
-        def log_quote(y: Array, copies: Array = 1.0) -> Array:
+        def log_predictive(y: Array, copies: Array = 1.0) -> Array:
             # JAX remembers the precision at which it has traced a NumPy array, but not its copy.
             outcomes, near = jnp.append(past.copy(), y), jnp.asarray(estimate.copy())
             weights = jnp.append(np.ones(len(past)), copies)
@@ -94,65 +97,69 @@ def sequential_quote(
                 refitted = local_minimum(lambda at: weights * score(member(at), outcomes), near)
             return Normalized(member(refitted)).log_density(y)
 
-        return _normalized_if_finite(log_quote, member(estimate), len(past))
+        return _normalized_if_finite(log_predictive, member(estimate), len(past))
 
 
 def _normalized_if_finite(
-    log_quote: Callable[..., Array], plug_in: dist.Distribution, size: int
+    log_predictive: Callable[..., Array], plug_in: dist.Distribution, size: int
 ) -> dist.Distribution | Unnormalized:
+    """Return the predictive as a distribution if its total is finite, and else as `Unnormalized`.
+
+    The total is taken on the nodes of `plug_in`, the model fitted to the `size` past outcomes.
+    """
     # One outcome at a time: under vmap, every search would last as long as the slowest.
-    compiled = jax.jit(log_quote)
+    compiled = jax.jit(log_predictive)
 
     def at(y: float, copies: float = 1.0) -> float:
         return float(compiled(float(y), float(copies)))
 
     @jax.jit
-    def survey() -> tuple[Quadrature, Array, Array]:
-        rule = quadrature(plug_in)
-        return rule, plug_in.log_prob(rule.nodes), quantiles(rule, np.array([0.25, 0.5, 0.75]))
+    def summarize() -> tuple[Quadrature, Array, Array]:
+        table = quadrature(plug_in)
+        return table, plug_in.log_prob(table.nodes), quantiles(table, np.array([0.25, 0.5, 0.75]))
 
     support = jax.tree.map(np.asarray, plug_in.support)
-    rule, log_plug_in, quartiles = jax.device_get(survey())
+    fitted, log_plug_in, quartiles = jax.device_get(summarize())
     if np.isnan(quartiles).any():
         raise ValueError(_NO_TOTAL)
     if diverges(at, support, quartiles, size):
-        return Unnormalized(log_quote, support=support)
+        return Unnormalized(log_predictive, support=support)
 
-    log_quotes = np.array([at(y) for y in rule.nodes])
+    log_predictives = np.array([at(y) for y in fitted.nodes])
     with np.errstate(invalid="ignore"):
-        log_ratios = log_quotes - log_plug_in
-    table, log_total = jax.device_get(jax.jit(lambda: reweighted(rule, log_ratios, support))())
+        log_ratios = log_predictives - log_plug_in
+    table, log_total = jax.device_get(jax.jit(lambda: reweighted(fitted, log_ratios, support))())
     if np.isnan(log_total):
-        raise ValueError(_NO_ESTIMATE if np.isnan(log_quotes).any() else _NO_TOTAL)
-    return SequentialQuote(log_quote, support, table, log_total)
+        raise ValueError(_NO_ESTIMATE if np.isnan(log_predictives).any() else _NO_TOTAL)
+    return SequentialQuote(log_predictive, support, table, log_total)
 
 
 class SequentialQuote(Tabulated):
     """A sequential quote with a finite total. `log_normalizer` is the log of that total."""
 
-    pytree_data_fields = ("_support", "_rule", "log_normalizer")
-    pytree_aux_fields = ("_log_quote",)
+    pytree_data_fields = ("_support", "_quadrature", "log_normalizer")
+    pytree_aux_fields = ("_log_predictive",)
 
     def __init__(
         self,
-        log_quote: Callable[[Array], Array],
+        log_predictive: Callable[[Array], Array],
         support: Constraint,
-        rule: Quadrature,
+        table: Quadrature,
         log_normalizer: float,
     ) -> None:
-        self._log_quote, self._support = log_quote, support
-        self._rule, self.log_normalizer = rule, log_normalizer
+        self._log_predictive, self._support = log_predictive, support
+        self._quadrature, self.log_normalizer = table, log_normalizer
         super().__init__()
 
     def __repr__(self) -> str:
         return f"SequentialQuote(support={self.support!r})"
 
     def log_prob(self, value: Any, intermediates: None = None) -> Array:
-        return precisely(SequentialQuote._log_prob, self, as_floats(value), failure=_NO_ESTIMATE)
+        return in_float64(SequentialQuote._log_prob, self, as_floats(value), failure=_NO_ESTIMATE)
 
     def _log_prob(self, value: Array) -> Array:
-        log_quote = jnp.vectorize(self._log_quote)
-        return self._on_support(lambda y: log_quote(y) - self.log_normalizer, value)
+        log_predictive = jnp.vectorize(self._log_predictive)
+        return self._on_support(lambda y: log_predictive(y) - self.log_normalizer, value)
 
     @property
     def has_enumerate_support(self) -> bool:
@@ -165,7 +172,7 @@ class SequentialQuote(Tabulated):
         return jnp.arange(int(lower), int(upper) + 1)
 
     def _table(self) -> Quadrature:
-        return jax.tree.map(lambda column: jnp.asarray(column.copy()), self._rule)
+        return jax.tree.map(lambda column: jnp.asarray(column.copy()), self._quadrature)
 
 
 def _checked_past(past: Any) -> Array:

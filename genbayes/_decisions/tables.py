@@ -1,4 +1,4 @@
-"""Quadrature rules as tables of a distribution: reweighting them, and reading from them."""
+"""Reweight the table of a quadrature, and read quantiles, draws and moments from it."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -10,21 +10,27 @@ import numpyro.distributions as dist
 from jax.scipy.special import logsumexp
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, nan_unless
-from genbayes._scoring.axis import Axis
+from genbayes._scoring.arrays import ROUNDING_STEPS, Array, nan_unless
+from genbayes._scoring.modes import Link
 from genbayes._scoring.quadrature import Quadrature, quadrature
 from genbayes._scoring.supports import bounds, contains
 
+# The most probability at a count where a sum is cut off. It is below the tolerance for a whole sum,
+# as many more counts lie beyond.
+_MOST_AT_CUT = 1e-7
+# The most probability at one node of an integral. More means that a peak is too narrow to resolve.
+_MOST_AT_NODE = 0.2
 
-def quantiles(rule: Quadrature, levels: Array) -> Array:
+
+def quantiles(table: Quadrature, levels: Array) -> Array:
     """Quantiles at `levels`, which broadcast with the batch: exact on atoms, else interpolated."""
-    if rule.is_discrete:
-        return atom_quantiles(rule.nodes, jnp.exp(rule.log_weights), levels)
+    if table.is_discrete:
+        return atom_quantiles(table.nodes, jnp.exp(table.log_weights), levels)
     # Nodes without weight are out of order, so each is replaced by the one before it.
-    used = rule.log_weights != -jnp.inf
-    first = jnp.where(used, rule.nodes, jnp.inf).min(0)
-    nodes = jax.lax.cummax(jnp.where(used, rule.nodes, first))
-    below = jax.lax.cummax(rule.tail_masses()[0])
+    used = table.log_weights != -jnp.inf
+    first = jnp.where(used, table.nodes, jnp.inf).min(0)
+    nodes = jax.lax.cummax(jnp.where(used, table.nodes, first))
+    below = jax.lax.cummax(table.tail_masses()[0])
     interpolate = jnp.vectorize(jnp.interp, signature="(),(n),(n)->()")
     return interpolate(levels, jnp.moveaxis(below, 0, -1), jnp.moveaxis(nodes, 0, -1))
 
@@ -34,7 +40,7 @@ def atom_quantiles(atoms: Array, weights: Array, levels: Array) -> Array:
 
     def first(level: Array, total: Array, atoms: Array) -> Array:
         # Rounding must not decide a tie, such as for the median of a fair coin.
-        target = level * total[-1] * (1 - 16 * jnp.finfo(total.dtype).eps)
+        target = level * total[-1] * (1 - ROUNDING_STEPS * jnp.finfo(total.dtype).eps)
         return jnp.where(jnp.isnan(target), jnp.nan, atoms[jnp.searchsorted(total, target)])
 
     columns = (jnp.moveaxis(array, 0, -1) for array in (jnp.cumsum(weights, axis=0), atoms))
@@ -42,53 +48,55 @@ def atom_quantiles(atoms: Array, weights: Array, levels: Array) -> Array:
 
 
 def reweighted(
-    rule: Quadrature, log_factor: Array, support: Constraint
+    table: Quadrature, log_factor: Array, support: Constraint
 ) -> tuple[Quadrature, Array]:
-    """The rule for a density times exp(`log_factor`), and the log of that product's total.
+    """Return the table for a density times exp(`log_factor`), and the log of that product's total.
 
     Both are NaN where the nodes stop short of the product's mass, or are too few to resolve it.
     """
-    used = rule.log_weights != -jnp.inf
-    log_weights = rule.log_weights + jnp.where(used, log_factor, 0.0)
+    used = table.log_weights != -jnp.inf
+    log_weights = table.log_weights + jnp.where(used, log_factor, 0.0)
     log_total = logsumexp(log_weights, axis=0)
-    rule = Quadrature(rule.nodes, log_weights - log_total)
-    weights = jnp.exp(rule.log_weights)
+    table = Quadrature(table.nodes, log_weights - log_total)
+    weights = jnp.exp(table.log_weights)
     if support.is_discrete:
         lower, upper = bounds(support)
-        cut = weights[0] * (rule.nodes[0] > lower) + weights[-1] * (rule.nodes[-1] < upper)
-        sound = cut < 1e-7
+        cut = weights[0] * (table.nodes[0] > lower) + weights[-1] * (table.nodes[-1] < upper)
+        sound = cut < _MOST_AT_CUT
     else:
-        sound = (rule.mean(1.0) > 0) & (weights.max(0) < 0.2)
-    return Quadrature(rule.nodes, nan_unless(sound, rule.log_weights)), nan_unless(sound, log_total)
+        sound = (table.mean(1.0) > 0) & (weights.max(0) < _MOST_AT_NODE)
+    return Quadrature(table.nodes, nan_unless(sound, table.log_weights)), nan_unless(
+        sound, log_total
+    )
 
 
 def focused_quadrature(q: dist.Distribution, point: Array, width: Array) -> Quadrature:
-    """A rule for the continuous `q`, with extra nodes within a few `width`s of a kink at `point`.
+    """Return a table for the continuous `q`, with extra nodes round a kink at `point`.
 
-    The width is measured on the `Axis` of q.
+    They lie within a few `width`s of it, measured after the `Link` of q.
     """
-    return quadrature(q, split=point, detail=_Bump(q.support, point, width))
+    return quadrature(q, split=point, detail=_LinkedNormal(q.support, point, width))
 
 
-class _Bump(dist.Distribution):
-    """A normal density on the `Axis` of a support."""
+class _LinkedNormal(dist.Distribution):
+    """A density that is normal after the `Link` of a support. It only attracts nodes."""
 
     def __init__(self, support: Constraint, point: Array, width: Array) -> None:
-        self._support, self.axis = support, Axis.of(support)
-        self.loc, self.scale = self.axis.from_support(point), width
+        self._support, self.link = support, Link.of(support)
+        self.loc, self.scale = self.link.from_support(point), width
         super().__init__(np.broadcast_shapes(point.shape, width.shape), validate_args=False)
 
     def log_prob(self, value: Array, intermediates: None = None) -> Array:
-        t = self.axis.from_support(value)
-        return jax.scipy.stats.norm.logpdf(t, self.loc, self.scale) - self.axis.to_support(t)[1]
+        t = self.link.from_support(value)
+        return jax.scipy.stats.norm.logpdf(t, self.loc, self.scale) - self.link.to_support(t)[1]
 
 
 class Tabulated(dist.Distribution):
-    """A distribution of one number whose draws and moments come from a quadrature rule."""
+    """A distribution of one number whose draws and moments come from a quadrature."""
 
     @abstractmethod
     def _table(self) -> Quadrature:
-        """The rule, with a shape that broadcasts to (nodes, *batch_shape) at the same rank."""
+        """Return the table. It has all the axes of (nodes, *batch_shape), and broadcasts to it."""
 
     def _on_support(self, log_prob: Callable[[Array], Array], value: Array) -> Array:
         """Return `log_prob(value)`, or −∞ outside the support, where it may be undefined."""

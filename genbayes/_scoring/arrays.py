@@ -11,6 +11,8 @@ import numpy as np
 
 # A NumPy array where the value is known, and a JAX array where it is traced.
 Array = Any
+# A short sum is off by at most this many times eps, so values that are closer count as equal.
+ROUNDING_STEPS = 16
 
 
 def is_traced(*values: Any) -> bool:
@@ -40,7 +42,7 @@ def column(values: Array, rank: int) -> Array:
 
 
 def aligned(*values: Array) -> list[Array]:
-    """The values at a common rank. Unlike broadcasting, this repeats no work."""
+    """Return the values with equal numbers of axes. Unlike broadcasting, this repeats no work."""
     rank = max(np.ndim(value) for value in values)
     return [with_rank(value, rank) for value in values]
 
@@ -71,7 +73,7 @@ def _refuse_derivative(message: str, primals: Any, tangents: Any) -> NoReturn:
 
 
 def require_constant(value: Array, message: str) -> Array:
-    """`value`, which raises `message` when differentiated: that is, if a parameter moves it.
+    """Return `value`, but raise `message` if it is differentiated, as when a parameter moves it.
 
     Every sampler and optimiser differentiates, so this holds under plain NumPyro too.
     """

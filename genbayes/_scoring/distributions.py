@@ -57,11 +57,11 @@ def unexpanded(q: Unnormalized) -> dist.Distribution | None:
     return distribution
 
 
-def ingredients(q: Any) -> Iterator[Any]:
+def nested_distributions(q: Any) -> Iterator[Any]:
     """`q` and every distribution that it is built from."""
     if isinstance(q, dist.Distribution | Unnormalized):
         yield q
         q = list(vars(q).values())
     if isinstance(q, list | tuple):
         for part in q:
-            yield from ingredients(part)
+            yield from nested_distributions(part)

@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, aligned, as_floats
 from genbayes._scoring.settings import require_between
-from genbayes._scoring.supports import Labels, nan_outside, screen
+from genbayes._scoring.supports import TwoClasses, checked_observations, nan_outside
 
 # A `Loss`, or any elementwise function of a prediction and an outcome.
 LossFunction = Callable[[Array, Array], Array]
@@ -23,7 +23,7 @@ class Loss(ABC):
     support: ClassVar[constraints.Constraint] = constraints.real
 
     def __call__(self, prediction: Any, obs: Any) -> jax.Array:
-        x, inside = screen(obs, self.support, repr(self))
+        x, inside = checked_observations(obs, self.support, repr(self))
         return nan_outside(self._cost(*aligned(as_floats(prediction), x)), inside)
 
     @abstractmethod
@@ -148,7 +148,7 @@ class Logistic(Loss):
     0.6931
     """
 
-    support = Labels()
+    support = TwoClasses()
 
     def _cost(self, prediction: Array, obs: Array) -> Array:
         return jax.nn.softplus(-_signed_margin(prediction, obs))
@@ -167,7 +167,7 @@ class Hinge(Loss):
     [1.5, 0.5]
     """
 
-    support = Labels()
+    support = TwoClasses()
 
     def _cost(self, prediction: Array, obs: Array) -> Array:
         return jnp.maximum(1 - _signed_margin(prediction, obs), 0.0)

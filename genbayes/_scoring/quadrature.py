@@ -1,7 +1,7 @@
 """Sums and integrals against a one-dimensional distribution, from its log density alone.
 
 Nothing here needs a quantile function, so every result is differentiable in the parameters. Each
-rule must recover a total probability of 1, and gives NaN if it does not.
+table of nodes and weights must recover a total probability of 1, and gives NaN if it does not.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from jax.scipy.special import logsumexp
 from numpy.polynomial import legendre
 
 from genbayes._scoring.arrays import Array, as_floats, column, is_traced, namespace, nan_unless
-from genbayes._scoring.axis import Axis, peaks
 from genbayes._scoring.distributions import Normalized, as_density, name_of
+from genbayes._scoring.modes import Link, find_modes
 from genbayes._scoring.supports import bounds, is_box
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -26,13 +26,24 @@ WINDOW = 1024
 # Panels end at sinh(these) widths from a mode: even near it, and far enough for a Cauchy tail.
 _PANEL_EDGES = np.array([0.5, 1, 1.5, 2, 2.5, 3, 3.6, 4.5, 6, 9, 14, 22, 34])
 _POINTS, _WEIGHTS = legendre.leggauss(10)
+# On an interval, panels also end at these logits, which reach to within 0.03% of either end.
+_LOGIT_EDGES = np.array([-8, -6, -4.5, -3, -2, -1, 1, 2, 3, 4.5, 6, 8.0])
+# How much further a second table reaches. It is not a whole number, so its nodes are new ones.
+_STRETCH = 1.7
+# The share of floating point's exponent range that a weight may use. The rest is for gradients.
+_USABLE_EXPONENT = 0.8
+
+# The mass that a table may miss, in double and in single precision: well above its rounding error.
+_TOLERANCE, _SINGLE_TOLERANCE = 1e-6, 1e-3
+# A sum may miss more, because a negative binomial's total is only as good as JAX's betaln, 1e-6.
+_SUM_TOLERANCE = 1e-5
 
 
 class Quadrature(NamedTuple):
-    """E f(X) ≈ Σₖ exp(log_weights[k]) f(nodes[k]). Both have the shape (nodes, *batch).
+    """A table of nodes and weights, such that E f(X) ≈ Σₖ exp(log_weights[k]) f(nodes[k]).
 
-    Every node lies in the support. Nodes with a positive weight are in increasing order, and
-    those of a discrete distribution are integers.
+    Both have the shape (nodes, *batch). Every node lies in the support. Nodes with a positive
+    weight are in increasing order, and those of a discrete distribution are integers.
     """
 
     nodes: jax.Array
@@ -43,7 +54,7 @@ class Quadrature(NamedTuple):
         return jnp.issubdtype(self.nodes.dtype, jnp.integer)
 
     def mean(self, values: Array) -> jax.Array:
-        """Σ weights · values, or NaN where an integral has not converged by the outermost nodes."""
+        """Return Σ weights · values, or NaN if the outermost nodes still add to an integral."""
         weights = jnp.exp(self.log_weights)
         used = weights != 0
         terms = weights * jnp.where(used, values, 0.0)
@@ -91,24 +102,24 @@ def quadrature(q: Any, split: Any = None, *, detail: Any = None) -> Quadrature:
     shaping = [density] if detail is None else [density, as_density(detail)]
     shape = np.broadcast_shapes(np.shape(split), *(each.batch_shape for each in shaping))
 
-    def rule(stretch: float) -> Quadrature:
+    def tabulate(stretch: float) -> Quadrature:
         if density.support.is_discrete:
             return _summation(density, shape, stretch)
         return _integration(density, shaping, split, shape, stretch)
 
     with jax.numpy_rank_promotion("allow"):
-        nodes, log_weights = rule(1.0)
+        nodes, log_weights = tabulate(1.0)
         log_total = logsumexp(log_weights, axis=0)
-        # With no normaliser to check against, a second rule of longer reach has to agree.
-        log_expected = 0.0 if density.is_normalized else logsumexp(rule(1.7).log_weights, axis=0)
+        # With no normaliser to check against, a table that reaches further has to agree.
+        log_expected = 0.0 if density.is_normalized else logsumexp(tabulate(_STRETCH)[1], axis=0)
         complete = is_complete(log_total - log_expected, density.support.is_discrete)
         return Quadrature(nodes, nan_unless(complete, log_weights - log_total))
 
 
 def expectation(q: Any, function: Callable[[Array], Array], split: Any = None) -> jax.Array:
     """E function(X) under `q`. The function takes and returns arrays of shape (nodes, *batch)."""
-    rule = quadrature(q, split)
-    return rule.mean(function(rule.nodes))
+    table = quadrature(q, split)
+    return table.mean(function(table.nodes))
 
 
 def _partial_integrals() -> np.ndarray:
@@ -119,13 +130,12 @@ def _partial_integrals() -> np.ndarray:
 
 
 def _tolerance() -> float:
-    return 1e-6 if jnp.result_type(float) == jnp.float64 else 1e-3
+    return _TOLERANCE if jnp.result_type(float) == jnp.float64 else _SINGLE_TOLERANCE
 
 
 def is_complete(log_total: Array, is_discrete: bool) -> jax.Array:
-    """Whether nodes that hold this much probability have missed none to speak of."""
-    # JAX's betaln is good to about 1e-6, and so is a negative binomial's total.
-    return jnp.abs(log_total) < (max(_tolerance(), 1e-5) if is_discrete else _tolerance())
+    """Whether nodes whose probabilities sum to exp(`log_total`) cover the distribution."""
+    return jnp.abs(log_total) < (max(_tolerance(), _SUM_TOLERANCE) if is_discrete else _tolerance())
 
 
 def range_length(q: Unnormalized) -> float:
@@ -164,35 +174,39 @@ def moment(q: Unnormalized, name: str) -> Array:
 def _integration(
     q: Unnormalized, shaping: list[Unnormalized], split: Any, shape: tuple[int, ...], stretch: float
 ) -> Quadrature:
-    """Gauss–Legendre panels in v = asinh((t − centre) / width), where power tails decay fast."""
-    axis = Axis.of(q.support)
-    modes = [peak for each in shaping for peak in peaks(each, axis)]
+    """Return Gauss–Legendre nodes and weights, on panels that end at the modes and at `split`.
+
+    The panels lie in v = asinh((t − centre) / width), for the link t, because even a power tail
+    decays fast in v. `shaping` lists the densities whose modes need nodes, with `q` first.
+    """
+    link = Link.of(q.support)
+    modes = [mode for each in shaping for mode in find_modes(each, link)]
     centre, width = modes[0][0], (modes[0][1] + modes[0][2]) / 2
 
     steps = stretch * column(np.sinh(_PANEL_EDGES), len(shape))
     knots = []
     for mode, left, right in modes:
         knots += [mode - left * steps, mode + column(np.zeros(1), len(shape)), mode + right * steps]
-    if axis.is_interval:
+    if link.is_interval:
         # A density on a circle may have its one mode cut in two, at the ends of the interval.
-        knots.append(column(np.array([-8, -6, -4.5, -3, -2, -1, 1, 2, 3, 4.5, 6, 8.0]), len(shape)))
+        knots.append(column(_LOGIT_EDGES, len(shape)))
     if split is not None:
-        knots.append(jnp.broadcast_to(axis.from_support(split), (1, *shape)))
+        knots.append(jnp.broadcast_to(link.from_support(split), (1, *shape)))
     t = jnp.concatenate([jnp.broadcast_to(knot, (len(knot), *shape)) for knot in knots])
-    edges = jnp.sort(jnp.arcsinh((jnp.clip(t, *axis.reach()) - centre) / width), axis=0)
+    edges = jnp.sort(jnp.arcsinh((jnp.clip(t, *link.usable_range()) - centre) / width), axis=0)
 
     half = jnp.diff(edges, axis=0)[:, None] / 2
     v = (edges[:-1, None] + half * (1 + column(_POINTS, len(shape)))).reshape(-1, *shape)
     spans = (half * column(_WEIGHTS, len(shape))).reshape(-1, *shape)
 
     def evaluate(v: Array, spans: Array) -> Quadrature:
-        x, log_slope = axis.to_support(centre + width * jnp.sinh(v))
+        x, log_slope = link.to_support(centre + width * jnp.sinh(v))
         return Quadrature(x, q.log_density(x) + log_slope + jnp.log(spans * width * jnp.cosh(v)))
 
     # Far out, a density or its gradient may overflow, and a zero weight would not hide that. So
     # look first, and move the nodes that carry nothing to the mode.
     trial = jax.lax.stop_gradient(evaluate(v, spans).log_weights)
     trial = jnp.where(jnp.isfinite(trial), trial, -jnp.inf)
-    used = trial - trial.max(0) > np.log(jnp.finfo(v.dtype).tiny) * 0.8
+    used = trial - trial.max(0) > np.log(jnp.finfo(v.dtype).tiny) * _USABLE_EXPONENT
     nodes, log_weights = evaluate(jnp.where(used, v, 0.0), jnp.where(used, spans, 1.0))
     return Quadrature(nodes, jnp.where(used, log_weights, -jnp.inf))

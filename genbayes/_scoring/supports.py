@@ -10,7 +10,7 @@ from numpyro.distributions.constraints import Constraint
 from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, nan_unless, with_rank
 
 
-class Support(Constraint):
+class DiscreteSupport(Constraint):
     """A discrete constraint without parameters, which prints as a phrase."""
 
     description: str
@@ -29,7 +29,7 @@ class Support(Constraint):
         return (), ((), {})
 
 
-class Labels(Support):
+class TwoClasses(DiscreteSupport):
     """Two classes, in either of the usual codings but not in both at once."""
 
     description = "labels 0/1 or ±1"
@@ -38,7 +38,7 @@ class Labels(Support):
         return (x == 1) | (x == 0) | ((x == -1) & ~namespace(x).any(x == 0))
 
 
-class Spins(Support):
+class Spins(DiscreteSupport):
     """The values −1 and +1."""
 
     description = "spins ±1 (for 0/1 data, pass 2 * x - 1 with a signed dtype)"
@@ -47,7 +47,7 @@ class Spins(Support):
         return (x == 1) | (x == -1)
 
 
-class Adjacency(Support):
+class Adjacency(DiscreteSupport):
     """An undirected network without loops."""
 
     description = "adjacency matrices (symmetric, 0/1, with a zero diagonal)"
@@ -65,8 +65,8 @@ class Adjacency(Support):
         return np.zeros(np.shape(prototype), dtype=int)
 
 
-class Each(constraints.independent):
-    """`constraints.independent`, but NumPy data are checked in NumPy."""
+class Entrywise(constraints.independent):
+    """The same constraint on every entry, as `constraints.independent`, but checked in NumPy."""
 
     def __call__(self, x: Any) -> Array:
         return contains(self, x)
@@ -78,7 +78,7 @@ class Each(constraints.independent):
         return f"{kind} of {self.base_constraint!r}"
 
 
-def element(support: Constraint) -> Constraint:
+def entry_support(support: Constraint) -> Constraint:
     """The constraint on each entry of a product, or else the support itself."""
     return support.base_constraint if isinstance(support, constraints.independent) else support
 
@@ -93,7 +93,7 @@ def is_kind(support: Constraint, *kinds: Constraint) -> bool:
 
 def bounds(support: Constraint) -> tuple[Array, Array]:
     """The least and greatest value of each entry, infinite where there is none."""
-    entry = element(support)
+    entry = entry_support(support)
     if isinstance(entry, Spins):
         return -1.0, 1.0
     if isinstance(entry, Adjacency) or is_kind(entry, constraints.boolean):
@@ -103,14 +103,14 @@ def bounds(support: Constraint) -> tuple[Array, Array]:
 
 def is_box(support: Constraint) -> bool:
     """Whether each entry ranges over the line, a half-line, an interval or the circle."""
-    entry = element(support)
+    entry = entry_support(support)
     intervals = (constraints.greater_than, constraints.less_than, constraints.interval)
     return is_kind(entry, constraints.real) or isinstance(entry, intervals)
 
 
 def is_grid(support: Constraint) -> bool:
     """Whether each entry ranges over evenly spaced values, whatever the others are."""
-    entry = element(support)
+    entry = entry_support(support)
     ranges = (constraints.integer_interval, constraints.integer_greater_than, Spins, Adjacency)
     return is_kind(entry, constraints.boolean) or isinstance(entry, ranges)
 
@@ -122,11 +122,16 @@ def is_counts(support: Constraint) -> bool:
 
 
 def is_sphere(support: Constraint) -> bool:
-    return support.event_dim == 1 and is_kind(element(support), constraints.sphere)
+    return support.event_dim == 1 and is_kind(entry_support(support), constraints.sphere)
 
 
 def is_simplex(support: Constraint) -> bool:
-    return support.event_dim == 1 and is_kind(element(support), constraints.simplex)
+    return support.event_dim == 1 and is_kind(entry_support(support), constraints.simplex)
+
+
+def is_differentiable(support: Constraint) -> bool:
+    """Whether score matching can take derivatives here: in a box, on a sphere or on a simplex."""
+    return is_box(support) or is_sphere(support) or is_simplex(support)
 
 
 def is_same_space(first: Constraint, second: Constraint, compare_bounds: bool) -> bool:
@@ -139,7 +144,7 @@ def is_same_space(first: Constraint, second: Constraint, compare_bounds: bool) -
 
 def contains(support: Constraint, x: Array) -> Array:
     """Whether each observation is finite and lies in the support."""
-    entry = element(support)
+    entry = entry_support(support)
     xp = namespace(x, entry)
     # NumPyro's constraints pick NumPy or JAX by the type of x alone.
     x = xp.asarray(x)
@@ -162,11 +167,11 @@ def _at_rank(entry: Constraint, rank: int) -> Constraint:
     return entry.tree_unflatten(layout, [with_rank(leaf, rank) for leaf in leaves])
 
 
-def screen(obs: Any, support: Constraint, owner: str) -> tuple[Array, Array | None]:
-    """Check observations against a support, and return them as floats.
+def checked_observations(obs: Any, support: Constraint, owner: str) -> tuple[Array, Array | None]:
+    """Return the observations as floats, and a mask of those inside the support if it is traced.
 
-    Known values outside it are an error. Traced ones cannot be, so the second result then says
-    which are inside, for `nan_outside`.
+    Known values outside the support raise an error, and the mask is then None. Traced values cannot
+    raise one, so pass the mask to `nan_outside`.
     """
     x = as_floats(obs)
     if x.ndim < support.event_dim:
@@ -191,5 +196,5 @@ def screen(obs: Any, support: Constraint, owner: str) -> tuple[Array, Array | No
 
 
 def nan_outside(values: Array, inside: Array | None) -> Array:
-    """The values, with NaN for the observations that `screen` found outside the support."""
+    """Return the values, with NaN for the observations that are not `inside` the support."""
     return jnp.asarray(values) if inside is None else nan_unless(inside, values)

@@ -1,4 +1,4 @@
-"""Densities known up to a constant, and the local questions that scoring rules ask of them."""
+"""Densities known up to a constant, with the ratios and derivatives that local rules read."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, as_floats, namespace, vmap_leading
 from genbayes._scoring.derivatives import derivatives_along, map_coordinates
-from genbayes._scoring.supports import Each, Support
+from genbayes._scoring.supports import DiscreteSupport, Entrywise
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +27,11 @@ class Field:
 
 
 class Patterns(NamedTuple):
-    """The few situations that the coordinates of a field can be in, so that each is scored once.
+    """The distinct neighbourhoods that the nodes of a field can have, so each is scored once.
 
-    `density` and `values` are a batch of one-coordinate problems. `index`, shaped like the
-    coordinates, says which problem each of them poses; `counts` tallies it by observation.
+    `density` and `values` hold one node's conditional density and value for each pattern. `index`,
+    shaped like the coordinates, gives each node's pattern, and `counts` says how often each pattern
+    occurs in each observation.
     """
 
     density: "Unnormalized"
@@ -108,7 +109,9 @@ class Unnormalized:
                 f"constraints.interval(0, 1), but is {support!r}."
             )
         self.support = (
-            support if isinstance(support, Support) or not support.event_dim else Each(support, 0)
+            support
+            if isinstance(support, DiscreteSupport) or not support.event_dim
+            else Entrywise(support, 0)
         )
         if event_shape is not None and len(event_shape) != support.event_dim:
             raise ValueError(
@@ -191,7 +194,7 @@ class Unnormalized:
         return coordinates.reshape((*coordinates.shape[:-1], *(self.event_shape or ())))
 
     def patterns(self, x: Array) -> Patterns | None:
-        """A short table that stands for all the coordinates of `x`, if there is one."""
+        """Return the distinct neighbourhoods in `x`, or None if that would save no work."""
         return None
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:

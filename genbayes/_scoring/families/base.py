@@ -13,6 +13,7 @@ from genbayes._scoring.arrays import Array, namespace, vmap_leading
 from genbayes._scoring.families.graphs import Graph
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
+# Parameters that define no distribution accept nothing, and must not loop for ever.
 _MOST_PROPOSALS = 20_000
 
 
@@ -22,7 +23,10 @@ class Family(Unnormalized, ABC):
     can_sample = True
 
     def _set_parameters(self, *parameters: tuple[Array, int]) -> None:
-        """Take the arguments of `_draw`, each with the number of its axes that are not batch."""
+        """Record the arguments of `_draw`, and set the batch shape from them.
+
+        Each is a pair of an array and the number of its last axes that one draw uses.
+        """
         self._parameters = parameters
         shapes = [value.shape[: value.ndim - rank] for value, rank in parameters]
         self.batch_shape = np.broadcast_shapes(*shapes)
@@ -78,15 +82,15 @@ def last_axis(*values: Any) -> int:
 def rejection_sample(
     key: jax.Array, propose: Callable[[jax.Array], tuple[Array, Array]], failure: Array
 ) -> jax.Array:
-    """The first proposal accepted, where `propose` gives one and its log chance of acceptance.
+    """Return the first proposal that is accepted, or `failure` if none is.
 
-    With parameters that define no distribution nothing is accepted, and the result is `failure`.
+    `propose(key)` returns a proposal and the log of its chance of acceptance.
     """
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        proposal_key, coin_key = jax.random.split(jax.random.fold_in(key, state[0]))
+        proposal_key, accept_key = jax.random.split(jax.random.fold_in(key, state[0]))
         proposal, log_chance = propose(proposal_key)
-        accepted = -jax.random.exponential(coin_key) < log_chance
+        accepted = -jax.random.exponential(accept_key) < log_chance
         return state[0] + 1, accepted, jnp.where(accepted, proposal, failure)
 
     start = jnp.array(0), jnp.array(False), failure

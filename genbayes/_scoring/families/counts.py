@@ -13,6 +13,11 @@ from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced
 from genbayes._scoring.families.base import Family, rejection_sample
 from genbayes._scoring.settings import require_between, require_nonnegative
 
+# More rounding error than this in log q would distort the chance of acceptance by over 1%.
+_MOST_ROUNDING = 1e-2
+# Half of the largest 32-bit integer, so that draws above the mode fit too.
+_LARGEST_MODE = 2**30
+
 
 class ConwayMaxwellPoisson(Family):
     """The Conway–Maxwell–Poisson distribution, rateˣ / (x!)^dispersion (Shmueli et al. 2005).
@@ -49,7 +54,7 @@ class ConwayMaxwellPoisson(Family):
         return jnp.log(rate) * count - dispersion * log_factorial
 
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
-        """By rejection: log q is concave, so lies under a flat top with two straight tails."""
+        """Draw by rejection. As log q is concave, it lies under a flat top with straight tails."""
         log_rate, dispersion = power * jnp.log(parameters[0]), power * parameters[1]
 
         def log_q(x: Array) -> Array:
@@ -69,9 +74,8 @@ class ConwayMaxwellPoisson(Family):
         )
         top = ends[1] - ends[0] + 1
         log_masses = jnp.append(heights - jnp.log(jnp.expm1(-falls)), jnp.log(top))
-        # Beyond this, rounding in log q would distort the chance of acceptance.
-        is_exact = jnp.abs(mode * log_rate) * jnp.finfo(mode.dtype).eps < 1e-2
-        is_valid = is_exact & (dispersion >= 0) & (mode < 2**30)
+        is_exact = jnp.abs(mode * log_rate) * jnp.finfo(mode.dtype).eps < _MOST_ROUNDING
+        is_valid = is_exact & (dispersion >= 0) & (mode < _LARGEST_MODE)
 
         def propose(key: jax.Array) -> tuple[Array, Array]:
             part_key, place_key = jax.random.split(key)

@@ -10,6 +10,13 @@ from numpyro.distributions import constraints
 from genbayes._scoring.arrays import Array, as_floats, with_rank
 from genbayes._scoring.families.base import Family, rejection_sample
 
+# The envelope's c is the best of this many. Any c gives exact draws, so a coarse grid will do.
+_TRIALS = 50
+# Added to ‖linear‖, so that c is positive for a Bingham distribution too.
+_LEAST_NORM = 1e-3
+# From b = 1, each step at most doubles b, and b is at most the dimension.
+_NEWTON_STEPS = 15
+
 
 class FisherBingham(Family):
     """The Fisher–Bingham distribution, exp(linearᵀx + xᵀ quadratic x), on the unit sphere in Rᴰ.
@@ -52,7 +59,7 @@ class FisherBingham(Family):
         return quadratic + jnp.einsum("...i,...i->...", x, with_rank(self.linear, x.ndim))
 
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
-        """By rejection from a normal vector scaled to unit length.
+        """Draw by rejection, proposing the direction of a normal vector.
 
         For any c > 0, linearᵀx ≤ (linearᵀx)²/(2c) + c/2, so q lies under a Bingham density. The
         best c is near linearᵀx at the mode, and is picked from a grid.
@@ -67,7 +74,7 @@ class FisherBingham(Family):
             log_bound += c / 2 + eigenvalues[-1]
             return log_bound - jnp.log(precisions).sum() / 2, log_bound, precisions, axes
 
-        grid = (jnp.linalg.norm(linear) + 1e-3) * np.linspace(0.02, 1, 50)
+        grid = (jnp.linalg.norm(linear) + _LEAST_NORM) * np.linspace(1 / _TRIALS, 1, _TRIALS)
         log_masses, *envelopes = jax.vmap(envelope)(grid)
         log_bound, precisions, axes = (each[jnp.argmin(log_masses)] for each in envelopes)
 
@@ -92,5 +99,5 @@ def _angular_gaussian(gaps: Array) -> tuple[Array, Array]:
         inverses = 1 / (b + 2 * gaps)
         return b + (inverses.sum() - 1) / (inverses**2).sum()
 
-    b = jax.lax.fori_loop(0, 15, newton, jnp.ones((), gaps.dtype))
+    b = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, jnp.ones((), gaps.dtype))
     return 1 + 2 * gaps / b, (b - size) / 2 + size / 2 * jnp.log(size / b)

@@ -17,6 +17,8 @@ from genbayes._scoring.settings import require_between
 
 # Fields up to this size are simulated by a dense Cholesky factor.
 _MOST_DENSE_NODES = 2048
+# Conjugate gradients need about √(condition number) steps. A field that needs more gives NaN.
+_MOST_CG_STEPS = 10_000
 
 
 class _Gaussian(Family):
@@ -134,10 +136,10 @@ class GaussianField(_Gaussian, MarkovField):
         if loc.shape[-1] == self.coupling.shape[-1] == 1:
             # This leaves the sums over neighbours to depend on the data alone.
             sums = self.graph.neighbour_sums(x) - loc * with_rank(self.graph.degrees, x.ndim)
-            pull = with_rank(self.coupling, x.ndim) * sums
+            coupled = with_rank(self.coupling, x.ndim) * sums
         else:
-            pull = self.graph.neighbour_sums(x - loc, self.coupling)
-        return pull - precision * (x - loc)
+            coupled = self.graph.neighbour_sums(x - loc, self.coupling)
+        return coupled - precision * (x - loc)
 
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
         coupling, precision, loc = parameters
@@ -150,7 +152,10 @@ class GaussianField(_Gaussian, MarkovField):
         return loc + _dense_draw(key, power * matrix.at[second, first].set(-coupling))
 
     def _sparse_draw(self, key: jax.Array, coupling: Array, precision: Array) -> jax.Array:
-        """Solve Pz = b for noise b of covariance P, which is a sum over the nodes and edges."""
+        """Return a draw of precision P without factorising P, by solving Pz = b.
+
+        The noise b has covariance P. It is cheap to draw, as P is a sum over the nodes and edges.
+        """
 
         def times_precision(z: Array) -> Array:
             return precision * z - self.graph.neighbour_sums(z, coupling)
@@ -162,6 +167,6 @@ class GaussianField(_Gaussian, MarkovField):
         first, second = self.graph.edges.T
         noise = noise.at[first].add(on_edges).at[second].add(-jnp.sign(coupling) * on_edges)
         tolerance = float(jnp.finfo(noise.dtype).eps) ** 0.5
-        z, _ = cg(times_precision, noise, tol=tolerance / 10, maxiter=10_000)
+        z, _ = cg(times_precision, noise, tol=tolerance / 10, maxiter=_MOST_CG_STEPS)
         residual = jnp.linalg.norm(times_precision(z) - noise)
         return nan_unless(residual < tolerance * jnp.linalg.norm(noise), z)

@@ -10,6 +10,9 @@ from scipy import sparse
 
 from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced, with_rank
 
+# A table of neighbours is padded to at most this many times its contents, to bound the wasted work.
+_MOST_PADDING = 3
+
 
 def lattice(rows: int, cols: int, periodic: bool = False) -> np.ndarray:
     """The edges, of shape (E, 2), that join horizontal and then vertical neighbours in a grid.
@@ -85,9 +88,9 @@ class Graph:
             return (np.reshape(x, (-1, self.size)) @ self._matrix).reshape(x.shape)
         weights, x = aligned(np.ones(len(self.edges)) if weights is None else weights, x)
         node, neighbour, edge = self._arcs
-        if self.size * self.degrees.max() > 3 * len(node):
-            pulls = weights[..., edge] * x[..., neighbour]
-            return jnp.zeros((*pulls.shape[:-1], self.size), pulls.dtype).at[..., node].add(pulls)
+        if self.size * self.degrees.max() > _MOST_PADDING * len(node):
+            terms = weights[..., edge] * x[..., neighbour]
+            return jnp.zeros((*terms.shape[:-1], self.size), terms.dtype).at[..., node].add(terms)
         # Where degrees are similar, a padded table turns the slow scatter into a gather.
         slots = np.arange(self.degrees.max())[:, None]
         filled = slots < self.degrees[None]

@@ -119,11 +119,11 @@ class ERGM(Family):
         ties, shared = self.coordinates(y), self.coordinates(y @ y)
         total = jnp.matmul(ties, self._dyadic)
         for k, coefficient in self._stars.items():
-            total += coefficient * _choose(y.sum(-1), k).sum(-1)
+            total += coefficient * _binomial(y.sum(-1), k).sum(-1)
         if self._triangles is not None:
             total += self._triangles * (ties * shared).sum(-1) / 3
         if self._gwesp is not None:
-            total += self._gwesp * (ties * self._worth(shared)).sum(-1)
+            total += self._gwesp * (ties * self._tie_gwesp(shared)).sum(-1)
         return total
 
     def log_ratios(self, x: Array, values: Array) -> Array:
@@ -135,7 +135,7 @@ class ERGM(Family):
             degrees = [y.sum(-1)[..., end] - ties for end in self._dyads]
 
             def gain(already: int) -> Array:
-                one_side = (y * self._next_worth(shared - already)) @ y
+                one_side = (y * self._gwesp_step(shared - already)) @ y
                 return self.coordinates(one_side + one_side.swapaxes(-1, -2))
 
             gains = None if self._gwesp is None else ties * gain(1) + (1 - ties) * gain(0)
@@ -150,19 +150,19 @@ class ERGM(Family):
         """
         total: Array = 0.0
         for k, coefficient in self._stars.items():
-            total = total + coefficient * sum(_choose(degree, k - 1) for degree in degrees)
+            total = total + coefficient * sum(_binomial(degree, k - 1) for degree in degrees)
         if self._triangles is not None:
             total = total + self._triangles * shared
         if self._gwesp is not None:
-            total = total + self._gwesp * (self._worth(shared) + gains)
+            total = total + self._gwesp * (self._tie_gwesp(shared) + gains)
         return total
 
-    def _worth(self, shared: Array) -> Array:
+    def _tie_gwesp(self, shared: Array) -> Array:
         """The GWESP of one tie that has this many shared partners."""
-        return (1 - self._next_worth(shared)) / (1 - self._discount)
+        return (1 - self._gwesp_step(shared)) / (1 - self._discount)
 
-    def _next_worth(self, shared: Array) -> Array:
-        """What one more shared partner adds to it."""
+    def _gwesp_step(self, shared: Array) -> Array:
+        """What one more shared partner adds to the GWESP of a tie that has this many."""
         xp = namespace(shared, self._discount)
         return xp.where(shared > 0, self._discount ** xp.maximum(shared, 1), 1.0)
 
@@ -174,7 +174,7 @@ class ERGM(Family):
             (y, shared), (ends, threshold) = state, dyad
             rows, partners = y[ends], shared[ends]
             tie = rows[0, ends[1]]
-            gains = (rows[0] * rows[1] * self._next_worth(partners - tie).sum(0)).sum()
+            gains = (rows[0] * rows[1] * self._gwesp_step(partners - tie).sum(0)).sum()
             odds = self._interaction(list(rows.sum(1) - tie), partners[0, ends[1]], gains)
             change = (odds > threshold) - tie
             # Only the rows and columns of its ends change in y @ y, whose diagonal is not used.
@@ -198,5 +198,5 @@ def _number(name: str, value: Any) -> Array:
     return as_floats(value)
 
 
-def _choose(n: Array, k: int) -> Array:
+def _binomial(n: Array, k: int) -> Array:
     return math.prod((n - j) / (j + 1) for j in range(k))

@@ -15,6 +15,7 @@ from genbayes._scoring.settings import require_between
 from genbayes._scoring.supports import is_box, is_grid
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
+# The proposal is close to q and nearly always accepted, so this many steps forget the start.
 _METROPOLIS_STEPS = 30
 
 
@@ -90,28 +91,28 @@ class Overdispersed(Unnormalized):
         nodes, log_weights = quadrature(self)
         is_valid = ~jnp.isnan(log_weights).any(0)
         if self.support.is_discrete:
-            draws = _take(nodes, _choose(key, log_weights, shape))
+            draws = _take(nodes, _draw_indices(key, log_weights, shape))
             return jnp.where(jnp.broadcast_to(is_valid, shape), draws, -1)
-        return nan_unless(is_valid, self._sample_between(key, jnp.sort(nodes, axis=0), shape))
+        return nan_unless(is_valid, self._sample_continuous(key, jnp.sort(nodes, axis=0), shape))
 
-    def _sample_between(self, key: jax.Array, nodes: Array, shape: tuple[int, ...]) -> Array:
+    def _sample_continuous(self, key: jax.Array, nodes: Array, shape: tuple[int, ...]) -> Array:
         """Propose from a fine histogram of q, and remove its small error by Metropolis steps."""
         at_nodes, widths = self.log_density(nodes), jnp.diff(nodes, axis=0)
         heights = jnp.logaddexp(at_nodes[:-1], at_nodes[1:])
 
         def step(state: tuple[Array, Array], key: jax.Array) -> tuple[Any, None]:
-            cell_key, place_key, coin_key = jax.random.split(key, 3)
-            cell = _choose(cell_key, heights + jnp.log(widths), shape)
+            cell_key, place_key, accept_key = jax.random.split(key, 3)
+            cell = _draw_indices(cell_key, heights + jnp.log(widths), shape)
             x = _take(nodes, cell) + _take(widths, cell) * jax.random.uniform(place_key, shape)
             log_weight = self.log_density(x) - _take(heights, cell)
-            move = log_weight - state[1] > -jax.random.exponential(coin_key, shape)
+            move = log_weight - state[1] > -jax.random.exponential(accept_key, shape)
             return (jnp.where(move, x, state[0]), jnp.where(move, log_weight, state[1])), None
 
         start = jnp.full(shape, jnp.nan), jnp.full(shape, -jnp.inf)
         return jax.lax.scan(step, start, jax.random.split(key, _METROPOLIS_STEPS))[0][0]
 
 
-def _choose(key: jax.Array, log_weights: Array, shape: tuple[int, ...]) -> Array:
+def _draw_indices(key: jax.Array, log_weights: Array, shape: tuple[int, ...]) -> Array:
     """Indices into the first axis, drawn by bisection so that memory does not grow with it."""
     cumulative = jnp.moveaxis(jnp.cumsum(jax.nn.softmax(log_weights, axis=0), axis=0), 0, -1)
     search = vmap_leading(jnp.searchsorted, cumulative.ndim - 1)

@@ -7,14 +7,20 @@ from jax.scipy.special import logit
 from genbayes._scoring.arrays import Array
 from genbayes._scoring.families.graphs import Graph
 
-SWEEPS_PER_ROUND = 4
+_SWEEPS_PER_ROUND = 4
+# Positive, so that logs are finite, and below the spacing of single-precision uniform draws.
+_LEAST_UNIFORM = 1e-8
+# Each jump halves the depth of the trees of labels. The number affects only the speed.
+_POINTER_JUMPS = 3
 
 
-def mix(key: jax.Array, spins: Array, coupling: Array, field: Array, graph: Graph) -> jax.Array:
-    """One round: Gibbs sweeps for the local structure, then a cluster move for the global one."""
+def update_spins(
+    key: jax.Array, spins: Array, coupling: Array, field: Array, graph: Graph
+) -> jax.Array:
+    """Return the spins after one round: Gibbs sweeps, and then a Swendsen–Wang cluster move."""
     # Each call for random numbers is slow to compile, so one serves the whole round.
-    on_nodes = (SWEEPS_PER_ROUND + 1) * graph.size
-    u = jax.random.uniform(key, (on_nodes + len(graph.edges),), jnp.float32, minval=1e-8)
+    on_nodes = (_SWEEPS_PER_ROUND + 1) * graph.size
+    u = jax.random.uniform(key, (on_nodes + len(graph.edges),), jnp.float32, minval=_LEAST_UNIFORM)
     # A local field h exceeds this noise with probability eʰ/(eʰ + e⁻ʰ).
     noise = logit(u[:on_nodes]).reshape(-1, graph.size) / 2
     spins, _ = jax.lax.scan(
@@ -48,6 +54,6 @@ def _components(bonded: Array, graph: Graph) -> Array:
         high = jnp.maximum(first, second)
         labels = labels.at[high].min(jnp.where(bonded, jnp.minimum(first, second), high))
         # Each label points to a smaller one, and following the pointers flattens the trees.
-        return jax.lax.fori_loop(0, 3, lambda _, labels: labels[labels], labels)
+        return jax.lax.fori_loop(0, _POINTER_JUMPS, lambda _, labels: labels[labels], labels)
 
     return jax.lax.while_loop(unfinished, merge, jnp.arange(graph.size, dtype=jnp.int32))

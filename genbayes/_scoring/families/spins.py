@@ -10,10 +10,13 @@ from numpyro.distributions import constraints
 from genbayes._scoring.arrays import Array, as_floats, column, is_traced, namespace, with_rank
 from genbayes._scoring.families.base import MarkovField, last_axis
 from genbayes._scoring.families.graphs import Graph
-from genbayes._scoring.families.spin_dynamics import mix
+from genbayes._scoring.families.spin_dynamics import update_spins
 from genbayes._scoring.settings import require_between
-from genbayes._scoring.supports import Each, Spins
+from genbayes._scoring.supports import Entrywise, Spins
 from genbayes._scoring.unnormalized import Patterns
+
+# The log weight of a state that is never chosen. It is finite, so that sums of fields are not NaN.
+_NEVER = -1e20
 
 
 class Ising(MarkovField):
@@ -49,7 +52,7 @@ class Ising(MarkovField):
         self.coupling = self.graph.per_edge("coupling", coupling)
         self.external_field = self.graph.per_node("field", field)
         self.rounds = rounds
-        self._set_support(Each(Spins(), 1), (self.graph.size,))
+        self._set_support(Entrywise(Spins(), 1), (self.graph.size,))
         self._set_parameters((self.coupling, 1), (self.external_field, 1))
 
     def log_density(self, x: Array) -> jax.Array:
@@ -59,19 +62,19 @@ class Ising(MarkovField):
         return jnp.asarray(self.graph.edge_sum(self.coupling, first * second) + alone)
 
     def log_ratios(self, x: Array, values: Array) -> Array:
-        pull = self.graph.neighbour_sums(as_floats(x), self.coupling)
-        return (values - x[None]) * (pull + with_rank(self.external_field, x.ndim))[None]
+        coupled = self.graph.neighbour_sums(as_floats(x), self.coupling)
+        return (values - x[None]) * (coupled + with_rank(self.external_field, x.ndim))[None]
 
     def patterns(self, x: Array) -> Patterns | None:
         """With scalar parameters, a node's score depends on its spin and its neighbours' sum."""
-        reach = int(self.graph.degrees.max())
-        size = 2 * (2 * reach + 1)
+        degree = int(self.graph.degrees.max())
+        size = 2 * (2 * degree + 1)
         if self.coupling.shape != (1,) or self.external_field.shape != (1,) or size > x.shape[-1]:
             return None
-        index = (2 * (self.graph.neighbour_sums(as_floats(x)) + reach) + (x > 0)).astype(int)
+        index = (2 * (self.graph.neighbour_sums(as_floats(x)) + degree) + (x > 0)).astype(int)
         counts = _tally(index, size)
         # A pattern that never occurs must not overflow, since 0 · ∞ would spoil the rest.
-        sums = (np.arange(size) // 2 - reach) * counts.reshape(-1, size).any(0)
+        sums = (np.arange(size) // 2 - degree) * counts.reshape(-1, size).any(0)
         lone_spins = Ising(0.0, (self.coupling * sums + self.external_field)[:, None], [])
         return Patterns(lone_spins, np.tile([-1, 1], size // 2)[:, None], index, counts)
 
@@ -81,7 +84,7 @@ class Ising(MarkovField):
         start = jax.random.rademacher(keys[0], (self.graph.size,), float)
 
         def step(spins: Array, key: jax.Array) -> tuple[Array, None]:
-            return mix(key, spins, coupling, field, self.graph), None
+            return update_spins(key, spins, coupling, field, self.graph), None
 
         return jax.lax.scan(step, start, keys[1:])[0].astype(int)
 
@@ -136,7 +139,7 @@ class Potts(MarkovField):
         self.external_field = field
         self.rounds = rounds
         states = constraints.integer_interval(0, self.num_states - 1)
-        self._set_support(Each(states, 1), (self.graph.size,))
+        self._set_support(Entrywise(states, 1), (self.graph.size,))
         self._set_parameters((self.coupling, 1), (field, 2))
 
     def log_density(self, x: Array) -> jax.Array:
@@ -179,7 +182,7 @@ class Potts(MarkovField):
         """Pair the states at random. The choice within each node's pair is an Ising model."""
         coupling, field = (power * parameter for parameter in parameters)
         # An odd state out is paired with one that is never chosen.
-        field = jnp.pad(field, ((0, 0), (0, self.num_states % 2)), constant_values=-1e20)
+        field = jnp.pad(field, ((0, 0), (0, self.num_states % 2)), constant_values=_NEVER)
         field = jnp.broadcast_to(field, (self.graph.size, field.shape[1]))
 
         def step(x: Array, key: jax.Array) -> tuple[Array, None]:
@@ -191,7 +194,7 @@ class Potts(MarkovField):
             minus, plus = jnp.take_along_axis(field, choices, axis=1).T
             within_pair = coupling / 2 * jnp.equal(*self.graph.ends(pair))
             spins = (2 * (position % 2) - 1).astype(float)
-            spins = mix(mix_key, spins, within_pair, (plus - minus) / 2, self.graph)
+            spins = update_spins(mix_key, spins, within_pair, (plus - minus) / 2, self.graph)
             return jnp.where(spins > 0, choices[:, 1], choices[:, 0]), None
 
         keys = jax.random.split(key, self.rounds * (self.num_states - 1) + 1)

@@ -24,10 +24,10 @@ def average(
     rng_key: Any,
     num_draws: int,
 ) -> jax.Array:
-    """E score(X) for X from `p`, where the score may also involve a quote `q`."""
+    """Return E score(X) for X from `p`. If the score also reads `q`, its modes get nodes too."""
     if p.support.event_dim == 0:
-        rule = quadrature(p, detail=q)
-        return rule.mean(score(rule.nodes))
+        table = quadrature(p, detail=q)
+        return table.mean(score(table.nodes))
 
     known = p if p.event_shape is not None or q is None else q
     rank = len(np.broadcast_shapes(p.batch_shape, q.batch_shape if q else ()))
@@ -54,7 +54,7 @@ def _states(p: Unnormalized, known: Unnormalized) -> np.ndarray | None:
     if max(map(np.ndim, limits)) > len(known.event_shape):
         return None
     grid = Grid.at(p, np.zeros(known.event_shape))
-    if np.log2(grid.top + 1).sum() > np.log2(MOST_STATES):
+    if np.log2(grid.last + 1).sum() > np.log2(MOST_STATES):
         return None
-    ranks = np.indices((grid.top + 1).astype(int)).reshape(len(grid.top), -1).T
-    return known.assemble((grid.lower + grid.step * ranks).astype(int))
+    positions = np.indices((grid.last + 1).astype(int)).reshape(len(grid.last), -1).T
+    return known.assemble((grid.lower + grid.step * positions).astype(int))

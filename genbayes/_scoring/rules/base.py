@@ -31,7 +31,7 @@ class Rule(ABC):
         """One score per observation; for one field, one per node; for one network, one per dyad."""
         density = as_density(q)
         self.check(density)
-        x, inside = supports.screen(obs, density.support, name_of(density))
+        x, inside = supports.checked_observations(obs, density.support, name_of(density))
         x = density.broadcast(x)
         one_field = density.field(x) is not None
         if (patterns := density.patterns(x)) is not None:
@@ -52,19 +52,19 @@ class Rule(ABC):
 
     @abstractmethod
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        """Terms on a last axis that add up to the score of each checked, broadcast observation."""
+        """Return terms, on a last axis, that add up to the score of each observation in `x`.
+
+        `x` has already been checked against the support, and broadcast to the batch shape of `q`.
+        """
 
     def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
-        """What the score of observations of this shape takes from the support, for each part.
+        """Return what the formula reads from the support, with one `Form` for each rule in a sum.
 
-        Two quotes are scored on one scale only if these agree. Unless a rule knows better, they
-        are the kind of space and both of its limits.
+        The scores of two predictive distributions can be compared only if these agree. By default
+        they hold the kind of space and both of its limits.
         """
-        limits = (
-            supports.bounds(support)
-            if supports.is_box(support) or supports.is_grid(support)
-            else ()
-        )
+        has_limits = supports.is_box(support) or supports.is_grid(support)
+        limits = supports.bounds(support) if has_limits else ()
         return (Form.of(self, space(support), shape, *limits),)
 
     def entropy(self, p: Any, *, rng_key: Any = 0, num_draws: int = 4000) -> jax.Array:
@@ -96,17 +96,17 @@ class Rule(ABC):
         >>> print(f"{rules.Brier().divergence(dist.Bernoulli(0.5), dist.Bernoulli(0.8)):.2f}")
         0.09
         """
-        truth, quote = as_density(p), as_density(q)
+        truth, predictive = as_density(p), as_density(q)
         self.check(truth)
-        self.check(quote)
+        self.check(predictive)
         # A local rule takes its form from the boundary, so there the two must agree as well.
         compare_bounds = any(rule.is_local for _, rule in self._parts())
-        if not supports.is_same_space(truth.support, quote.support, compare_bounds):
+        if not supports.is_same_space(truth.support, predictive.support, compare_bounds):
             raise ValueError(
                 f"A divergence compares two distributions on one space, but the support of p is "
-                f"{truth.support!r} and that of q is {quote.support!r}."
+                f"{truth.support!r} and that of q is {predictive.support!r}."
             )
-        return average(lambda x: self(q, x) - self(p, x), truth, quote, rng_key, num_draws)
+        return average(lambda x: self(q, x) - self(p, x), truth, predictive, rng_key, num_draws)
 
     def __mul__(self, weight: float) -> "Rule":
         if isinstance(weight, Rule):
@@ -192,11 +192,7 @@ class Combination(Rule):
 def _suitable_rule(q: Unnormalized) -> str:
     if supports.is_grid(q.support):
         local = "rules.Count()" if supports.is_counts(q.support) else "rules.Pseudolikelihood()"
-    elif (
-        supports.is_box(q.support)
-        or supports.is_sphere(q.support)
-        or supports.is_simplex(q.support)
-    ):
+    elif supports.is_differentiable(q.support):
         local = "rules.Hyvarinen()"
     elif q.is_normalized:
         return "rules.Log()"

@@ -15,7 +15,7 @@ from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.rules.normalized import Brier, Log
-from genbayes._scoring.supports import Adjacency, element, is_box, is_counts, is_grid
+from genbayes._scoring.supports import Adjacency, entry_support, is_box, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -55,14 +55,14 @@ class Conditional(Rule):
     def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
         if not isinstance(self.rule, Rule):
             return super()._forms(support, shape)
-        entry = element(support)
+        entry = entry_support(support)
         one = constraints.boolean if isinstance(entry, Adjacency) else entry
         return (Form.of(self, space(support), shape), *self.rule._forms(one, shape))
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         if self._needs_normalizer and q.support.is_discrete:
             grid = Grid.at(q, x)
-            conditional, values = _finite_conditionals(grid), grid.rank.astype(int)
+            conditional, values = _finite_conditionals(grid), grid.position.astype(int)
         else:
             conditional, values = conditionals(q, x)
         if not isinstance(self.rule, Rule):
@@ -105,22 +105,22 @@ class RatioMatching(Conditional):
 
 
 def conditionals(q: Unnormalized, x: Array) -> tuple[Unnormalized, Array]:
-    """A batch of one-variable densities, each coordinate's given the rest, and their values."""
+    """Return each coordinate's density given the rest, as one batch, and the observed values."""
     if q.support.event_dim == 0:
         return q, x
     if q.is_gaussian:
         slope, curvature = q.derivatives(x)
         normal = dist.Normal(x - slope / curvature, (-curvature) ** -0.5, validate_args=False)
         return Normalized(normal), x
-    return _Slices(q, x), q.coordinates(x)
+    return _FullConditionals(q, x), q.coordinates(x)
 
 
-class _Slices(Unnormalized):
+class _FullConditionals(Unnormalized):
     """q as a function of one coordinate at a time, with the others held at the observation."""
 
     def __init__(self, q: Unnormalized, x: Array) -> None:
         self._joint, self._x = q, x
-        entry = element(q.support)
+        entry = entry_support(q.support)
         self._set_support(constraints.boolean if isinstance(entry, Adjacency) else entry, ())
         self.batch_shape = q.coordinates(x).shape
 
@@ -129,14 +129,14 @@ class _Slices(Unnormalized):
         return self._joint.log_ratios(self._x, x.reshape(-1, *self.batch_shape)).reshape(x.shape)
 
 
-class _Coin(dist.BernoulliLogits):
+class _SmoothBernoulli(dist.BernoulliLogits):
     def log_prob(self, value: Array) -> jax.Array:
         # NumPyro's formula is pieced together at a logit of 0, where its derivatives are wrong.
         return -jax.nn.softplus((1 - 2 * value) * self.logits)
 
 
 def _finite_conditionals(grid: Grid) -> Unnormalized:
-    log_ratios = grid.line()
-    if len(log_ratios) == 2 and grid.top.all():
-        return Normalized(_Coin(log_ratios[1] - log_ratios[0], validate_args=False))
+    log_ratios = grid.all_log_ratios()
+    if len(log_ratios) == 2 and grid.last.all():
+        return Normalized(_SmoothBernoulli(log_ratios[1] - log_ratios[0], validate_args=False))
     return Normalized(dist.CategoricalLogits(jnp.moveaxis(log_ratios, 0, -1), validate_args=False))

@@ -10,12 +10,12 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from genbayes._scoring import supports
 from genbayes._scoring.arrays import Array, as_floats, namespace, require_constant, vmap_leading
 from genbayes._scoring.derivatives import derivatives_along, map_coordinates
-from genbayes._scoring.distributions import ingredients
+from genbayes._scoring.distributions import nested_distributions
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
-from genbayes._scoring.supports import bounds, element, is_box, is_kind, is_simplex, is_sphere
 from genbayes._scoring.unnormalized import Unnormalized
 
 _MOVING_BOUND = (
@@ -38,7 +38,7 @@ class SmoothRule(Rule):
 
     def check(self, q: Unnormalized) -> None:
         """Refuse the NumPyro densities whose derivatives at a point hide what the rule must see."""
-        for part in ingredients(q):
+        for part in nested_distributions(q):
             if isinstance(part, _KINKED + _WITH_ATOMS):
                 flaw = "a kink" if isinstance(part, _KINKED) else "a point mass"
                 raise ValueError(
@@ -59,16 +59,18 @@ class SmoothRule(Rule):
 
 
 def _hides_boundary(q: dist.TransformedDistribution) -> bool:
-    return (
-        type(q) is dist.TransformedDistribution
-        and is_kind(element(q.transforms[0].domain), constraints.real)
-        and not is_kind(element(q.base_dist.support), constraints.real)
-    )
+    """Whether the first transform takes the whole line, although the base covers less."""
+    is_plain = type(q) is dist.TransformedDistribution
+    return is_plain and _is_line(q.transforms[0].domain) and not _is_line(q.base_dist.support)
+
+
+def _is_line(support: constraints.Constraint) -> bool:
+    return supports.is_kind(supports.entry_support(support), constraints.real)
 
 
 def has_no_boundary(support: constraints.Constraint) -> bool:
     """Whether each entry ranges over the whole line or the circle."""
-    return is_kind(element(support), constraints.real, constraints.circular)
+    return supports.is_kind(supports.entry_support(support), constraints.real, constraints.circular)
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,22 +112,22 @@ class Hyvarinen(SmoothRule):
             )
 
     def check(self, q: Unnormalized) -> None:
-        if self.weight is not None and not is_box(q.support):
+        if self.weight is not None and not supports.is_box(q.support):
             self._refuse(q, "a line, an interval or a box for its weight")
-        if not (is_box(q.support) or is_sphere(q.support) or is_simplex(q.support)):
+        if not supports.is_differentiable(q.support):
             self._refuse(q, "continuous data in a box, on a sphere or on a simplex")
         super().check(q)
 
     def _forms(self, support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
-        if self.weight is not None or not is_box(support):
+        if self.weight is not None or not supports.is_box(support):
             return super()._forms(support, shape)
-        limits = (-np.inf, np.inf) if has_no_boundary(support) else bounds(support)
+        limits = (-np.inf, np.inf) if has_no_boundary(support) else supports.bounds(support)
         return (Form.of(self, space(support), shape, *limits),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        if is_sphere(q.support):
+        if supports.is_sphere(q.support):
             return _on_sphere(q, x)
-        if is_simplex(q.support):
+        if supports.is_simplex(q.support):
             return _on_simplex(q, x)
         slope, curvature = q.derivatives(x)
         plain = curvature + slope**2 / 2
@@ -140,7 +142,7 @@ class Hyvarinen(SmoothRule):
 
 def _boundary_weight(support: constraints.Constraint, x: Array) -> tuple[Array, Array]:
     """The default h and its derivative. One side of a box may be open where another is closed."""
-    limits = [as_floats(bound) for bound in bounds(support)]
+    limits = [as_floats(bound) for bound in supports.bounds(support)]
     xp = namespace(x, limits)
     lower, upper = (xp.broadcast_to(require_constant(b, _MOVING_BOUND), x.shape) for b in limits)
     has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)

@@ -44,7 +44,7 @@ class Count(DiscreteRule):
     def terms(self, q: Unnormalized, x: Array) -> Array:
         grid = Grid.at(q, x)
         (down, up), (_, can_rise) = grid.neighbours()
-        return can_rise * (grid.rank + 1) * jnp.exp(up) + grid.rank * down
+        return can_rise * (grid.position + 1) * jnp.exp(up) + grid.position * down
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,12 +69,12 @@ class DiscreteFisher(DiscreteRule):
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         grid = Grid.at(q, x)
-        xp = namespace(grid.rank, grid.top)
-        is_cyclic = xp.isfinite(grid.top)
-        below = xp.where(grid.rank > 0, grid.rank - 1, xp.where(is_cyclic, grid.top, 0))
-        above = xp.where(grid.rank < grid.top, grid.rank + 1, 0)
+        xp = namespace(grid.position, grid.last)
+        is_cyclic = xp.isfinite(grid.last)
+        below = xp.where(grid.position > 0, grid.position - 1, xp.where(is_cyclic, grid.last, 0))
+        above = xp.where(grid.position < grid.last, grid.position + 1, 0)
         down, up = grid.log_ratios(xp.stack([below, above]))
-        return (is_cyclic | (grid.rank > 0)) * jnp.exp(2 * down) - 2 * jnp.exp(-up)
+        return (is_cyclic | (grid.position > 0)) * jnp.exp(2 * down) - 2 * jnp.exp(-up)
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,5 +101,5 @@ class ProbabilityFlow(DiscreteRule):
         if is_counts(q.support):
             log_ratios, is_neighbour = grid.neighbours()
         else:
-            log_ratios, is_neighbour = grid.line(), ~grid.is_current()
+            log_ratios, is_neighbour = grid.all_log_ratios(), ~grid.is_current()
         return (is_neighbour * jnp.exp(log_ratios / 2)).sum(0)

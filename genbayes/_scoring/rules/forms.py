@@ -1,4 +1,4 @@
-"""What a score takes from the support of its quote, and so which scores are on one scale."""
+"""What a rule's formula reads from a support, which decides whether two scores are comparable."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, as_floats
-from genbayes._scoring.supports import Adjacency, Spins, element, is_kind
+from genbayes._scoring.supports import Adjacency, Spins, entry_support, is_kind
 
 # These have no volume in the array that holds them, so a density on one has other units.
 _SURFACES = {
@@ -40,17 +40,17 @@ class Form:
     def of(
         cls, rule: Any, space: str, shape: tuple[int, ...], lower: Any = None, upper: Any = None
     ) -> "Form":
-        def spread(limit: Any) -> Array | None:
+        def per_entry(limit: Any) -> Array | None:
             if limit is None:
                 return None
             limit = as_floats(limit)
             return jnp.broadcast_to(limit, jnp.broadcast_shapes(limit.shape, shape))
 
-        return cls(type(rule).__name__, space, spread(lower), spread(upper))
+        return cls(type(rule).__name__, space, per_entry(lower), per_entry(upper))
 
 
 def _surface(support: Constraint) -> str | None:
-    entry = element(support)
+    entry = entry_support(support)
     return next((name for name, kinds in _SURFACES.items() if is_kind(entry, *kinds)), None)
 
 
@@ -63,7 +63,7 @@ def measure(support: Constraint) -> str:
 
 def space(support: Constraint) -> str:
     """The kind of space, which decides what a local rule takes for the neighbours of a point."""
-    entry = element(support)
+    entry = entry_support(support)
     if isinstance(entry, Spins | Adjacency):
         return "spins" if isinstance(entry, Spins) else "networks"
     return "integers" if support.is_discrete else _surface(support) or "real numbers"

@@ -12,7 +12,7 @@ from genbayes._scoring.arrays import Array, is_traced, nan_unless, vmap_leading
 from genbayes._scoring.derivatives import derivatives_up_to
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.quadrature import quadrature
-from genbayes._scoring.rules import probes
+from genbayes._scoring.rules import propriety
 from genbayes._scoring.rules.base import NormalizedRule
 from genbayes._scoring.rules.conditional import conditionals
 from genbayes._scoring.rules.continuous import SmoothRule, has_no_boundary
@@ -20,6 +20,11 @@ from genbayes._scoring.rules.discrete import DiscreteRule
 from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.supports import bounds, is_box, is_counts
 from genbayes._scoring.unnormalized import Unnormalized
+
+# Where a support is unbounded, phi is tried on a stretch this long, which covers standardised data.
+_TRIAL_WIDTH = 8.0
+# On a boundary, phi counts as 0 below this share of its usual size: single precision's rounding.
+_NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -54,9 +59,9 @@ class FromEntropy(NormalizedRule):
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         nodes, log_weights = quadrature(q, split=x)
-        points = probes.positive_points(len(nodes))
+        points = propriety.positive_points(len(nodes))
         points /= points.sum(-1, keepdims=True)
-        probes.require_concave(self.function, points)
+        propriety.require_concave(self.function, points)
 
         def scores(p: Array) -> Array:
             entropy, gradient = jax.value_and_grad(self.function)(p)
@@ -104,25 +109,26 @@ class FromCliques(DiscreteRule):
     def terms(self, q: Unnormalized, x: Array) -> Array:
         grid = Grid.at(q, x)
         if self.cliques != "pairs" and not is_counts(q.support):
-            return self._slope(grid.line(), grid.is_current())
+            return self._observed_gradient(grid.all_log_ratios(), grid.is_current())
         (down, up), exists = grid.neighbours()
         here = jnp.zeros_like(down)
         # The first axis runs within a pair, and the second over the pair below and the one above.
         pairs = jnp.array([[down, here], [here, up]])
         observed = ~np.eye(2, dtype=bool).reshape((2, 2) + (1,) * here.ndim)
-        return (exists * self._slope(pairs, observed)).sum(0)
+        return (exists * self._observed_gradient(pairs, observed)).sum(0)
 
-    def _slope(self, log_ratios: Array, observed: Array) -> Array:
-        points = probes.positive_points(len(log_ratios))
-        probes.require_homogeneous(self.phi, points)
-        probes.require_concave(self.phi, points)
-        # The gradient of φ is 0-homogeneous, so q may be scaled to sum to 1, and cannot overflow.
+    def _observed_gradient(self, log_ratios: Array, observed: Array) -> Array:
+        points = propriety.positive_points(len(log_ratios))
+        propriety.require_homogeneous(self.phi, points)
+        propriety.require_concave(self.phi, points)
+        # The gradient of φ is 0-homogeneous, so q may be normalised, and then cannot overflow.
         return _at_observed(jax.grad(self.phi), jax.nn.log_softmax(log_ratios, axis=0), observed)
 
 
 def _at_observed(function: Callable[[Array], Array], log_p: Array, observed: Array) -> Array:
     """The observed entry of `function(p)`, for probability vectors p along the first axis."""
-    # An outcome whose probability underflows would turn 0 log 0 into NaN.
+    # An outcome whose probability underflows would turn 0 log 0 into NaN. A third of the
+    # exponent's range leaves room for second derivatives.
     floor = float(np.log(jnp.finfo(log_p.dtype).tiny)) / 3
     p = jnp.exp(jnp.where(observed | ~(log_p < floor), log_p, floor))
     values = vmap_leading(function, p.ndim - 1)(jnp.moveaxis(p, 0, -1))
@@ -159,15 +165,15 @@ class FromLocalEntropy(SmoothRule):
     def __post_init__(self) -> None:
         if not isinstance(self.order, int) or self.order < 1:
             raise ValueError(f"order counts phi's derivatives of q, from 1, but is {self.order!r}.")
-        positions = np.linspace(0.1, 0.9, probes.NUM_POINTS)
-        probes.require_homogeneous(self._generator, self._points(), positions)
+        positions = np.linspace(0.1, 0.9, propriety.NUM_POINTS)
+        propriety.require_homogeneous(self._local_entropy, self._points(), positions)
 
-    def _generator(self, jet: Array, x: Array) -> Array:
-        return self.phi(x, *jet)
+    def _local_entropy(self, derivatives: Array, x: Array) -> Array:
+        return self.phi(x, *derivatives)
 
     def _points(self) -> np.ndarray:
         """Positive values of q, with derivatives of either sign."""
-        points = probes.positive_points(self.order + 1)
+        points = propriety.positive_points(self.order + 1)
         points[..., 1:] = np.log(points[..., 1:])
         return points
 
@@ -176,37 +182,37 @@ class FromLocalEntropy(SmoothRule):
             self._refuse(q, "continuous data in a box with fixed limits")
         super().check(q)
         lower, upper = (np.ravel(bound) for bound in np.broadcast_arrays(*bounds(q.support)))
-        low = lower[0] if np.isfinite(lower[0]) else min(upper[0], 4.0) - 8
-        high = upper[0] if np.isfinite(upper[0]) else low + 8
-        inside = np.linspace(low, high, probes.NUM_POINTS + 2)[1:-1]
-        probes.require_concave(self._generator, self._points(), inside)
+        low = lower[0] if np.isfinite(lower[0]) else min(upper[0], _TRIAL_WIDTH / 2) - _TRIAL_WIDTH
+        high = upper[0] if np.isfinite(upper[0]) else low + _TRIAL_WIDTH
+        inside = np.linspace(low, high, propriety.NUM_POINTS + 2)[1:-1]
+        propriety.require_concave(self._local_entropy, self._points(), inside)
         edges = np.unique([edge for edge in (*lower, *upper) if np.isfinite(edge)])
         if len(edges) and not has_no_boundary(q.support) and not self._vanishes_at(edges, inside):
             self._refuse(q, "a phi that vanishes on the boundary, such as -(x * dq)**2 / q at 0")
 
     def _vanishes_at(self, edges: np.ndarray, inside: np.ndarray) -> bool:
-        def size(jet: Array, x: Array) -> Array:
-            derivatives = derivatives_up_to(lambda at: self._generator(jet, at), x, self.order - 1)
-            return sum(jnp.abs(derivative) for derivative in derivatives)
+        def size(point: Array, x: Array) -> Array:
+            in_x = derivatives_up_to(lambda at: self._local_entropy(point, at), x, self.order - 1)
+            return sum(jnp.abs(derivative) for derivative in in_x)
 
         positions = np.concatenate([np.resize(edges, len(inside)), inside])
-        sizes = probes.evaluate(size, [np.concatenate(self._points())], positions)
+        sizes = propriety.evaluate(size, [np.concatenate(self._points())], positions)
         on_edge, within = sizes.reshape(2, -1)
-        return bool(on_edge.max() <= 1e-6 * np.median(within))
+        return bool(on_edge.max() <= _NEGLIGIBLE * np.median(within))
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
         density, values = conditionals(q, x)
         values = jnp.asarray(values)
         # Dividing q by its value at x changes nothing, by homogeneity, and avoids overflow.
-        level = density.log_density(values)
+        log_at_x = density.log_density(values)
 
         def relative_density(at: Array) -> Array:
-            return jnp.exp(density.log_density(at) - level)
+            return jnp.exp(density.log_density(at) - log_at_x)
 
         def term(j: int) -> Array:
             def partial(at: Array) -> Array:
-                jet = derivatives_up_to(relative_density, at, self.order)
-                return vmap_leading(jax.grad(self.phi, j + 1), at.ndim)(at, *jet)
+                derivatives = derivatives_up_to(relative_density, at, self.order)
+                return vmap_leading(jax.grad(self.phi, j + 1), at.ndim)(at, *derivatives)
 
             return (-1) ** j * derivatives_up_to(partial, values, j)[-1]
 

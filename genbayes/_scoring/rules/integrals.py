@@ -10,10 +10,10 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaincc, gammaln, i0e, i1e, logsumexp, ndtr
 
 from genbayes._scoring.arrays import Array, nan_unless
-from genbayes._scoring.counts import log_power_sum, ranked_probability_score
 from genbayes._scoring.distributions import Normalized, unexpanded
 from genbayes._scoring.quadrature import LONGEST_RANGE, expectation, quadrature, range_length
 from genbayes._scoring.unnormalized import Unnormalized
+from genbayes._scoring.wide_counts import log_power_sum, ranked_probability_score
 
 
 def log_power_integral(q: Unnormalized, power: float) -> jax.Array:
@@ -44,7 +44,7 @@ def _is_long_count(q: Any) -> bool:
 
 
 def has_power_integral(q: Unnormalized) -> bool:
-    """Whether `log_power_integral` can be had."""
+    """Whether `log_power_integral` has a formula or a numerical method for `q`."""
     base = unexpanded(q)
     if isinstance(base, dist.Independent):
         return has_power_integral(Normalized(base.base_dist))
@@ -91,7 +91,7 @@ def _beta_power(q: dist.Beta, power: float) -> Array:
     return _dirichlet_power(jnp.stack(both, axis=-1), power)
 
 
-def _coin_power(q: dist.BernoulliLogits, power: float) -> Array:
+def _bernoulli_power(q: dist.BernoulliLogits, power: float) -> Array:
     logits = 1.0 * q.logits
     return jax.nn.softplus(power * logits) - power * jax.nn.softplus(logits)
 
@@ -106,7 +106,7 @@ def _von_mises_power(q: dist.VonMises, power: float) -> Array:
 
 
 _POWER_INTEGRALS: dict[type, Callable[[Any, float], Array]] = {
-    dist.BernoulliLogits: _coin_power,
+    dist.BernoulliLogits: _bernoulli_power,
     dist.Beta: _beta_power,
     dist.CategoricalLogits: _categorical_power,
     dist.Cauchy: lambda q, power: _student_power(1.0, q.scale, power),
@@ -131,10 +131,10 @@ def crps(q: Unnormalized, x: Array) -> jax.Array:
         if _is_long_count(base):
             return ranked_probability_score(Normalized(base), x)
         # This is twice the mean pinball loss of all the quantiles, in which nothing cancels.
-        rule = quadrature(base, split=x)
-        below, above = rule.tail_masses()
-        gap = rule.nodes - x
-        return 2 * rule.mean(gap * jnp.where(gap > 0, above, -below))
+        table = quadrature(base, split=x)
+        below, above = table.tail_masses()
+        gap = table.nodes - x
+        return 2 * table.mean(gap * jnp.where(gap > 0, above, -below))
 
 
 def _normal_crps(q: dist.Normal, x: Array) -> Array:

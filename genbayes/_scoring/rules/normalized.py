@@ -45,7 +45,7 @@ class _PowerRule(NormalizedRule):
         joint = f" of {size} numbers at once" * (size > 1)
         return (Form.of(self, f"a {measure(support)}{joint}", shape),)
 
-    def _logs(self, q: Unnormalized, x: Array, power: float) -> tuple[Array, Array]:
+    def _log_terms(self, q: Unnormalized, x: Array, power: float) -> tuple[Array, Array]:
         """log q(x) and log ∫ q^power, as one term for each observation."""
         log_q = q.log_density(x)
         log_integral = jnp.broadcast_to(log_power_integral(q, power), log_q.shape)
@@ -66,7 +66,7 @@ class Brier(_PowerRule):
     """
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        log_q, log_integral = self._logs(q, x, 2)
+        log_q, log_integral = self._log_terms(q, x, 2)
         return (jnp.exp(log_integral) + 1) / 2 - jnp.exp(log_q)
 
 
@@ -82,7 +82,7 @@ class Spherical(_PowerRule):
     """
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        log_q, log_integral = self._logs(q, x, 2)
+        log_q, log_integral = self._log_terms(q, x, 2)
         return -jnp.exp(log_q - log_integral / 2)
 
 
@@ -109,7 +109,7 @@ class DensityPower(_PowerRule):
         object.__setattr__(self, "beta", float(self.beta))
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        log_q, log_integral = self._logs(q, x, 1 + self.beta)
+        log_q, log_integral = self._log_terms(q, x, 1 + self.beta)
         return jnp.exp(log_integral) / (1 + self.beta) - jnp.exp(self.beta * log_q) / self.beta
 
 

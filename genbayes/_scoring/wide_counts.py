@@ -35,7 +35,10 @@ _LOG_LENGTHS = np.log(len(_OFFSETS)) + np.log(_TOTAL_STRIDES)
 
 
 class Panels(NamedTuple):
-    """Each part has the shape (panels, 5, *batch), but a panel has only one stride."""
+    """Evenly spaced counts in groups of five, with their log probabilities.
+
+    These have the shape (panels, 5, *batch). `strides`, the spacing, is one number for each panel.
+    """
 
     nodes: jax.Array
     strides: jax.Array
@@ -59,7 +62,7 @@ class Panels(NamedTuple):
 
 
 def panels_of(q: Unnormalized, rank: int = 0) -> Panels:
-    """Panels that cover `q`, with at least `rank` batch axes. Lost mass makes them NaN."""
+    """Return panels that cover `q`, with at least `rank` batch axes, or NaN if they miss mass."""
     lower, upper = map(as_floats, bounds(q.support))
     mean, variance = (jax.lax.stop_gradient(moment(q, name)) for name in ("mean", "variance"))
     reach = _SDS * jnp.sqrt(variance)
@@ -98,14 +101,16 @@ def ranked_probability_score(q: Unnormalized, x: Array) -> jax.Array:
     nodes, strides, p = panels.nodes, panels.strides, jnp.exp(panels.log_probabilities)
     masses = p * panels.weights()
 
-    def up_to(until: Array, values: Array) -> Array:
+    def partial_sum(until: Array, values: Array) -> Array:
         return jnp.sum(panels.weights(until) * values, axis=1, keepdims=True)
 
     # The probability below each node, with half of the node's own.
     totals = masses.sum(1, keepdims=True)
-    within = [up_to(k - 0.5 / strides, p) + up_to(k + 0.5 / strides, p) for k in _OFFSETS]
+    within = [
+        partial_sum(k - 0.5 / strides, p) + partial_sum(k + 0.5 / strides, p) for k in _OFFSETS
+    ]
     below = jnp.cumsum(totals, axis=0) - totals + jnp.concatenate(within, axis=1) / 2
     mean = jnp.sum(masses * nodes, axis=(0, 1))
     half_spread = jnp.sum(masses * (nodes - mean) * (2 * below - 1), axis=(0, 1))
     cut = jnp.clip((x + 0.5 - nodes[:, 2:3]) / strides, -_EDGE, _EDGE)
-    return mean - x + 2 * up_to(cut, p * (x - nodes)).sum((0, 1)) - half_spread
+    return mean - x + 2 * partial_sum(cut, p * (x - nodes)).sum((0, 1)) - half_spread

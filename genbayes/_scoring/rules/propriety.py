@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from genbayes._scoring.arrays import Array
+from genbayes._scoring.arrays import ROUNDING_STEPS, Array
 
 NUM_POINTS = 64
 # Loose enough for single precision.
@@ -24,7 +24,10 @@ def positive_points(size: int) -> np.ndarray:
 
 
 def evaluate(function: Entropy, point_sets: list[np.ndarray], *positions: np.ndarray) -> np.ndarray:
-    """The function on each set of points. Compiling it apart gives numbers even inside a trace."""
+    """Return the function's values, with a row for each set of points.
+
+    It is compiled on its own, so that it gives numbers even while a model is being traced.
+    """
     arguments = np.concatenate(point_sets), *(np.tile(x, len(point_sets)) for x in positions)
     values = np.asarray(jax.jit(jax.vmap(function)).lower(*arguments).compile()(*arguments))
     if values.ndim != 1:
@@ -49,7 +52,7 @@ def require_concave(function: Entropy, points: np.ndarray, *positions: np.ndarra
     if not np.isfinite(gap).all():
         raise ValueError("The entropy must be finite wherever q is positive, but is not.")
     size = np.abs(first) + np.abs(second)
-    rounding = 16 * np.finfo(gap.dtype).eps * (size + size.mean())
+    rounding = ROUNDING_STEPS * np.finfo(gap.dtype).eps * (size + size.mean())
     if np.any(gap < -rounding) or np.all(gap <= rounding):
         raise ValueError(
             "The entropy must be concave in q, and not linear, or its rule does not reward the "
