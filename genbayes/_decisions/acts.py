@@ -147,9 +147,8 @@ def _act(loss: LossFunction, q: dist.Distribution) -> Array:
 
 
 def _act_on_draws(loss: LossFunction, draws: Array) -> Array:
-    draws, inside = checked_observations(
-        draws, getattr(loss, "support", dist.constraints.real), repr(loss)
-    )
+    support = getattr(loss, "support", dist.constraints.real)
+    draws, inside = checked_observations(draws, support, repr(loss))
     shape = act_shape(loss, draws.shape[1:])
     draws = jnp.expand_dims(draws, tuple(range(1, 2 + len(shape) - draws.ndim)))
     if type(loss) is losses.Squared:
@@ -206,11 +205,9 @@ def _act_on_outcomes(loss: Any, q: dist.Distribution | Array, shape: tuple[int, 
         case losses.Huber:
             return convex_act(clipped_slope if on_atoms else huber_slope, outcomes, level)
         case losses.Logistic | losses.Hinge:
-            chances = (
-                average(lambda y: 1.0 * (y > 0), None),
-                average(lambda y: 1.0 * (y <= 0), None),
-            )
-            return _best_margin(loss, jnp.log(chances[0]) - jnp.log(chances[1]))
+            ones = average(lambda y: 1.0 * (y > 0), None)
+            others = average(lambda y: 1.0 * (y <= 0), None)
+            return _best_margin(loss, jnp.log(ones) - jnp.log(others))
     return general_act(loss, outcomes, level)
 
 

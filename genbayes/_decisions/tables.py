@@ -65,9 +65,8 @@ def reweighted(
         sound = cut < _MOST_AT_CUT
     else:
         sound = (table.mean(1.0) > 0) & (weights.max(0) < _MOST_AT_NODE)
-    return Quadrature(table.nodes, nan_unless(sound, table.log_weights)), nan_unless(
-        sound, log_total
-    )
+    log_weights = nan_unless(sound, table.log_weights)
+    return Quadrature(table.nodes, log_weights), nan_unless(sound, log_total)
 
 
 def focused_quadrature(q: dist.Distribution, point: Array, width: Array) -> Quadrature:

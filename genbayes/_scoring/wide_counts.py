@@ -101,16 +101,14 @@ def ranked_probability_score(q: Unnormalized, x: Array) -> jax.Array:
     nodes, strides, p = panels.nodes, panels.strides, jnp.exp(panels.log_probabilities)
     masses = p * panels.weights()
 
-    def partial_sum(until: Array, values: Array) -> Array:
+    def sum_to(until: Array, values: Array) -> Array:
         return jnp.sum(panels.weights(until) * values, axis=1, keepdims=True)
 
     # The probability below each node, with half of the node's own.
     totals = masses.sum(1, keepdims=True)
-    within = [
-        partial_sum(k - 0.5 / strides, p) + partial_sum(k + 0.5 / strides, p) for k in _OFFSETS
-    ]
+    within = [sum_to(k - 0.5 / strides, p) + sum_to(k + 0.5 / strides, p) for k in _OFFSETS]
     below = jnp.cumsum(totals, axis=0) - totals + jnp.concatenate(within, axis=1) / 2
     mean = jnp.sum(masses * nodes, axis=(0, 1))
     half_spread = jnp.sum(masses * (nodes - mean) * (2 * below - 1), axis=(0, 1))
     cut = jnp.clip((x + 0.5 - nodes[:, 2:3]) / strides, -_EDGE, _EDGE)
-    return mean - x + 2 * partial_sum(cut, p * (x - nodes)).sum((0, 1)) - half_spread
+    return mean - x + 2 * sum_to(cut, p * (x - nodes)).sum((0, 1)) - half_spread
