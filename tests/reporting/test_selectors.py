@@ -36,6 +36,5 @@ def test_a_new_selector_explains_itself(tmp_path):
 
 def test_a_file_of_the_first_release_still_explains_its_rate_and_its_sampler(tmp_path):
     page = page_of(gb.load(Path(__file__).with_name("format-1.nc")), tmp_path)
-    assert "Sandwich chose η" in page
-    assert "The widening of each parameter" in page
+    assert "trusts the model to the resolution of α = 3" in page
     assert "acceptance rate" in page
