@@ -37,7 +37,7 @@ class Fit:
 
     @property
     def eta(self) -> float:
-        """The learning rate. After `Sandwich`, the rate η₀ that scales the adjusted loss."""
+        """The learning rate. After `Sandwich`, the rate η₀ that multiplies the adjusted loss."""
         return self._record.eta
 
     @property
@@ -105,9 +105,7 @@ class Fit:
         check, leaving out what does not apply. `gb.plots` draws each figure on its own.
         """
         with replacing(path) as draft:
-            draft.write_text(
-                report.page(self._findings), encoding="utf-8", errors="backslashreplace"
-            )
+            draft.write_text(report.page(self._findings), "utf-8", errors="backslashreplace")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `gb.load`, ArviZ and xarray can open.

@@ -109,7 +109,7 @@ def worst_case(result: WorstCase) -> Figure:
     if not isinstance(result, WorstCase):
         raise TypeError(f"Expected the result of gb.worst_case, not a {type(result).__name__}.")
     table = result.to_frame().sort_index()
-    figure, axes = canvas.single()
+    figure, axes = canvas.subplots()
     lines = axes.plot(table.index.to_numpy(), table.to_numpy(), marker="o", markersize=3)
     axes.set(xlabel="Kullback–Leibler radius, in nats", ylabel="worst expected loss")
     if result.acts is not None:
@@ -141,7 +141,7 @@ def prequential(results: Mapping[Any, Prequential]) -> Figure:
         )
     best = min(results, key=lambda name: results[name].total)
     excess = [np.cumsum(r.pointwise - results[best].pointwise) for r in results.values()]
-    figure, axes = canvas.single()
+    figure, axes = canvas.subplots()
     canvas.legend(axes, axes.plot(steps[best], np.transpose(excess)), results)
     axes.locator_params(axis="x", integer=True)
     axes.set(xlabel="step", ylabel=f"total loss above {canvas.literal(best)}")

@@ -1,4 +1,4 @@
-"""Whether the losses of several fits are on one scale, and what to do if they are not."""
+"""Whether the losses of several fits can be compared, and what to do if they are not."""
 
 import hashlib
 from collections.abc import Mapping
@@ -46,6 +46,7 @@ def _scorings(posterior: Posterior) -> list[_Scoring]:
 
 
 def _rows(posterior: Posterior) -> tuple[str, bytes]:
+    """A description and a digest that agree if two fits count and group their rows alike."""
     design = posterior.problem.design
     sums, _ = design.contributions(np.cos(np.arange(len(design.counts)))[:, None])
     return str(design), _digest(design.counts, sums)
@@ -96,7 +97,7 @@ def _common_weight(forms: list[Form]) -> str:
 
 
 def _cure(forms: list[Form]) -> str:
-    """How to put these forms, which one rule takes in the several fits, on one scale."""
+    """Advice on making one rule take the same form in each of several fits."""
     if all(form.rule == "Hyvarinen" and form.lower is not None for form in forms):
         return _common_weight(forms)
     return f"Give the models one support, or {_HELD_OUT}."

@@ -8,6 +8,8 @@ from genbayes._checks.record import entries
 MAX_R_HAT = 1.01
 MIN_ESS = 400
 _FEWEST_DRAWS = 8
+# An sd below this share of the mean is only rounding, so the entry never moved.
+_UNMOVED = 1e-12
 
 
 def summarise(samples: dict[str, np.ndarray]) -> pd.DataFrame:
@@ -22,7 +24,7 @@ def summarise(samples: dict[str, np.ndarray]) -> pd.DataFrame:
     table = pd.DataFrame({**columns, "2.5%": low, "50%": median, "97.5%": high}, index=index)
     table[["mcse_mean", "ess_bulk", "ess_tail", "r_hat"]] = np.nan
 
-    moves = table["sd"].to_numpy() > 1e-12 * abs(table["mean"].to_numpy())
+    moves = table["sd"].to_numpy() > _UNMOVED * abs(table["mean"].to_numpy())
     if draws.shape[1] >= _FEWEST_DRAWS and moves.any():
         moving = np.moveaxis(draws[..., moves], 2, 0)
         # ArviZ wants two chains for R-hat, and the halves of one will do.
@@ -37,6 +39,7 @@ def summarise(samples: dict[str, np.ndarray]) -> pd.DataFrame:
 
 
 def some_of(names: list[str]) -> str:
+    """The first three names, and a count of any others."""
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 

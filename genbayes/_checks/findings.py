@@ -63,11 +63,9 @@ class Findings:
 
     def summary(self) -> pd.DataFrame:
         """`table`, followed by the deterministic sites that are not too large."""
-        derived = {
-            name: x
-            for name, x in self.record.samples.items()
-            if name not in self.record.parameters and 0 < x[0, 0].size <= _MAX_DERIVED_ENTRIES
-        }
+        samples, latent = self.record.samples, self.record.parameters
+        small = {name: x for name, x in samples.items() if 0 < x[0, 0].size <= _MAX_DERIVED_ENTRIES}
+        derived = {name: x for name, x in small.items() if name not in latent}
         return pd.concat([self.table, *([summarise(derived)] if derived else [])])
 
     @property

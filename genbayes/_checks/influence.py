@@ -4,10 +4,8 @@ import numpy as np
 import xarray as xr
 
 from genbayes._checks.record import Posterior, Record
-from genbayes._checks.width import influences
+from genbayes._checks.width import INFLUENCE_DRAWS, influences
 
-_DRAWS = 2000
-_MAX_ENTRIES = 25_000_000
 _ROWS_KEPT = 1000
 
 
@@ -16,11 +14,10 @@ def influential_rows(record: Record, posterior: Posterior) -> xr.Dataset:
 
     The change is to first order, Cov(θ, η ℓᵢ), and in posterior sds. The largest comes first.
     """
-    target, kept = posterior.problem.target, posterior.thinning(_DRAWS)
+    target, kept = posterior.problem.target, posterior.thinning(INFLUENCE_DRAWS)
     (labels, values), observed = record.entries(), posterior.observed
     values = values.reshape(-1, len(labels))[kept]
-    count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, len(labels)))
-    checked = np.linspace(0, len(labels) - 1, count).astype(int)
+    checked = posterior.affordable_columns(len(labels))
     sd = values[:, checked].std(0)
     standardised = values[:, checked] / np.where(sd > 0, sd, np.inf)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -45,7 +42,5 @@ def influential_rows(record: Record, posterior: Posterior) -> xr.Dataset:
         "parameter": np.array(labels)[checked[moved[rows]]],
         "shift": largest[rows],
     }
-    return xr.Dataset(
-        {name: ("rank", column) for name, column in variables.items()},
-        attrs={"rows": target.num_rows, "parameters": count},
-    )
+    attrs = {"rows": target.num_rows, "parameters": len(checked)}
+    return xr.Dataset({name: ("rank", column) for name, column in variables.items()}, attrs=attrs)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import logsumexp
 
+from genbayes._checks.power_scaling import MAX_PARETO_K
 from genbayes._checks.record import Posterior
 from genbayes._dependence.design import Folds
 from genbayes._estimation.informing import check_refits, has_private_latents
@@ -21,23 +22,21 @@ from genbayes._scoring.importance import pareto_smooth
 
 _BLOCK_ENTRIES = 20_000_000
 _ALWAYS_SMOOTHED = 2_000
-# Log weights that vary less than this are so even that smoothing them changes nothing.
-_EVEN_SPREAD = 0.1
+# Smoothing changes nothing in log weights of the first sd, so on large data it is skipped. Those
+# of the second differ only by rounding, and have no tail to fit.
+_EVEN_SPREAD, _EQUAL_SPREAD = 0.1, 1e-12
 _REFIT_DRAWS = 2_000
 
-
-class HeldOut(NamedTuple):
-    losses: np.ndarray
-    pareto_k: np.ndarray
-    refitted: np.ndarray
+# The rows that a fold drops and scores, the power of its density, and a seed.
+_Fold = tuple[sparse.csr_array, sparse.csr_array, float, int]
 
 
 def _batches(
-    posterior: Posterior, folds: Folds, units: np.ndarray
+    posterior: Posterior, folds: Folds, powers: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The losses that each fold drops, and those that it scores in its `units`, by batch of draws.
+    """The losses of the rows that each fold drops, and of those it scores, by batch of draws.
 
-    Both have the shape (draw, fold).
+    Both have the shape (draw, fold). The scored losses are divided by the folds' `powers`.
     """
     target, z = posterior.problem.target, posterior.thinned
     dropped = target.sums(folds.dropped, posterior.influence_points(z))
@@ -46,10 +45,11 @@ def _batches(
         pairs = ((batch, batch) for batch in dropped)
     else:
         pairs = zip(dropped, target.sums(folds.scored, z), strict=True)
-    return pairs if np.all(units == 1) else ((left, scored / units) for left, scored in pairs)
+    return pairs if np.all(powers == 1) else ((left, scored / powers) for left, scored in pairs)
 
 
 def _average(log_weights: np.ndarray, losses: np.ndarray, is_likelihood: bool) -> float:
+    """Minus the log of the weighted mean likelihood, or else the weighted mean loss."""
     if is_likelihood:
         return -logsumexp(log_weights - losses)
     return np.exp(log_weights) @ losses
@@ -71,13 +71,11 @@ def _accumulate(is_likelihood: bool, eta: float, sums: Any, first: Any, batch: A
 
 @np.errstate(all="ignore")
 def _unsmoothed(
-    posterior: Posterior, folds: Folds, units: np.ndarray
+    posterior: Posterior, folds: Folds, powers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Plain importance sampling in one pass, and the spread of each fold's log weights."""
-    is_likelihood, batches = (
-        posterior.problem.target.is_likelihood,
-        _batches(posterior, folds, units),
-    )
+    """Each fold's loss by plain importance sampling, and the sd of its log weights."""
+    is_likelihood = posterior.problem.target.is_likelihood
+    batches = _batches(posterior, folds, powers)
     opening = next(batches)
     first = jax.device_put([part[0] for part in opening])
     sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
@@ -88,63 +86,57 @@ def _unsmoothed(
     return opening[1][0] + excess, np.sqrt(np.maximum(square - mean**2, 0))
 
 
-def _refit(
-    posterior: Posterior,
-    reference: np.ndarray | None,
-    task: tuple[sparse.csr_array, sparse.csr_array, float, int],
-) -> float:
-    (dropped, scored, unit, seed), problem, adjustment = (
-        task,
-        posterior.problem,
-        posterior.weighting.adjustment,
-    )
+def _refit(posterior: Posterior, reference: np.ndarray | None, task: _Fold) -> float:
+    """One fold's loss under new draws. `reference` is the unadjusted posterior mean on all rows."""
+    dropped, scored, power, seed = task
+    problem, adjustment = posterior.problem, posterior.weighting.adjustment
     weights = posterior.eta * np.maximum(problem.design.counts - dropped.toarray()[0], 0)
     rng, near = np.random.default_rng(seed), posterior.draws.warm_start
     sample = partial(problem.engine.refit, rng=rng, num_samples=_REFIT_DRAWS, near=near)
     if adjustment is not None:
-        # The warp's centre was fitted to the fold too, and moves as the plain posterior does.
-        adjustment = adjustment._replace(
-            centre=adjustment.centre + sample(Weighting(weights)).flat.mean(0) - reference
-        )
+        # The adjustment's centre was fitted to the fold too, and moves as the plain posterior does.
+        mean = sample(Weighting(weights)).flat.mean(0)
+        adjustment = adjustment._replace(centre=adjustment.centre + mean - reference)
     z = sample(Weighting(weights, adjustment)).flat
-    losses = np.concatenate(list(problem.target.sums(scored, z)))[:, 0] / unit
+    losses = np.concatenate(list(problem.target.sums(scored, z)))[:, 0] / power
     return _average(np.full(len(z), -np.log(len(z))), losses, problem.target.is_likelihood)
 
 
-def held_out_losses(posterior: Posterior, folds: Folds, rng: np.random.Generator) -> HeldOut:
-    """Pareto-smoothed importance sampling, with a refit for each fold where it fails."""
+def held_out_losses(
+    posterior: Posterior, folds: Folds, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each fold's loss, the Pareto k of its importance weights, and whether it was refitted.
+
+    The method is Pareto-smoothed importance sampling, with a refit for each fold where that fails.
+    """
     problem, z = posterior.problem, posterior.thinned
     is_private = has_private_latents(problem, folds.dropped, z[0]) & (folds.repeats == 1)
     check_refits(problem, is_private.sum(), "loo")
     # A weight multiplies the log predictive density, so it is taken out until that is formed.
-    units = np.ones(len(folds.repeats))
+    powers = np.ones(len(folds.repeats))
     if problem.target.is_likelihood:
-        units = mean_weights(problem.target, z[0])(folds.scored)
-    losses, spread = _unsmoothed(posterior, folds, units)
+        powers = mean_weights(problem.target, z[0])(folds.scored)
+    losses, spread = _unsmoothed(posterior, folds, powers)
     pareto_k = np.zeros(len(losses))
-    even = _EVEN_SPREAD if len(losses) > _ALWAYS_SMOOTHED else 1e-12
+    even = _EVEN_SPREAD if len(losses) > _ALWAYS_SMOOTHED else _EQUAL_SPREAD
     uneven = np.flatnonzero(~(spread < even) | ~np.isfinite(losses))
     size = max(_BLOCK_ENTRIES // len(z), 1)
     for block in (uneven[start : start + size] for start in range(0, len(uneven), size)):
         part = Folds(*(field[block] for field in folds))
-        pairs = _batches(posterior, part, units[block])
+        pairs = _batches(posterior, part, powers[block])
         columns = (np.concatenate(batches).T for batches in zip(*pairs, strict=True))
         for fold, dropped, values in zip(block, *columns, strict=True):
             smoothed, pareto_k[fold] = pareto_smooth(posterior.eta * dropped)
             losses[fold] = _average(smoothed, values, problem.target.is_likelihood)
 
-    refitted = is_private | (pareto_k > min(0.7, 1 - 1 / np.log10(len(z))))
+    refitted = is_private | (pareto_k > min(MAX_PARETO_K, 1 - 1 / np.log10(len(z))))
     check_refits(problem, refitted.sum(), "loo")
     reference = None
     if refitted.any() and posterior.weighting.adjustment is not None:
-        plain = problem.engine.sample(
-            problem.at(posterior.eta), rng, num_samples=1000, num_chains=4
-        )
-        reference = plain.flat.mean(0)
-    tasks = [
-        (folds.dropped[[i]], folds.scored[[i]], units[i], new_seed(rng))
-        for i in np.flatnonzero(refitted)
-    ]
+        plain = problem.at(posterior.eta)
+        reference = problem.engine.sample(plain, rng, num_samples=1000, num_chains=4).flat.mean(0)
+    failed = np.flatnonzero(refitted)
+    tasks = [(folds.dropped[[i]], folds.scored[[i]], powers[i], new_seed(rng)) for i in failed]
     refit = partial(_refit, posterior, reference)
     losses[refitted] = problem.engine.workers.map(refit, tasks, label="Refits" if tasks else None)
-    return HeldOut(units * losses, pareto_k, refitted)
+    return powers * losses, pareto_k, refitted

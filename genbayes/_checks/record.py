@@ -20,6 +20,10 @@ from genbayes._sampling.numerics import numerics
 _ENOUGH_DRAWS = 1000
 _AFFORDABLE_TERMS = 100_000_000
 _PACKAGES = ("genbayes", "jax", "numpyro", "numpy", "arviz-stats")
+# With fewer draws than this, a check that reweights them or takes a covariance is mostly noise.
+FEWEST_DRAWS = 100
+# A table of influences, with a row for each row of the data, may have this many entries.
+_MAX_INFLUENCES = 25_000_000
 
 
 def entries(samples: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
@@ -31,7 +35,10 @@ def entries(samples: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
 
 @dataclass(frozen=True)
 class Record:
-    """`samples` and `statistics` are shaped (chain, draw, ...). `rate` is the selector as text."""
+    """All of a fit that is plain data, and so can be saved and loaded.
+
+    `samples` and `statistics` are shaped (chain, draw, ...). `rate` is the selector as text.
+    """
 
     model: str
     kind: str
@@ -98,6 +105,11 @@ class Posterior:
         most = min(most, max(_ENOUGH_DRAWS, _AFFORDABLE_TERMS / self.problem.target.num_rows))
         return slice(None, None, math.ceil(len(self.draws.flat) / most))
 
+    def affordable_columns(self, size: int) -> np.ndarray:
+        """Evenly spaced indexes of as many of `size` parameters as can be checked on every row."""
+        count = int(np.clip(_MAX_INFLUENCES // self.problem.target.num_rows, 1, size))
+        return np.linspace(0, size - 1, count).astype(int)
+
     def row_blocks(self) -> dict[range, list[str]]:
         """Each run of rows, with the data sites that share it."""
         blocks: dict[range, list[str]] = {}
@@ -108,7 +120,7 @@ class Posterior:
     def influence_points(self, z: np.ndarray) -> np.ndarray:
         """Where to evaluate a row's term to see how that row moves the posterior.
 
-        After `Sandwich`, a row also moves the centre of the warp, which applies it a second time.
+        After `Sandwich`, a row also moves the adjustment's centre, which applies it a second time.
         """
         adjustment = self.weighting.adjustment
         return z if adjustment is None else adjustment(adjustment(z))

@@ -1,6 +1,6 @@
 """The observed data beside data simulated from the fit."""
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,12 +15,7 @@ _REPLICATES = 100
 _MOST_SITES = 4
 _QUANTILES = 200
 _BATCH_ENTRIES = 2**23
-_STATISTICS: dict[str, Callable[..., np.ndarray]] = {
-    "mean": np.mean,
-    "sd": np.std,
-    "minimum": np.min,
-    "maximum": np.max,
-}
+_STATISTICS: dict[str, Any] = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
 _CHANGED = (
     "The model no longer computes what it did when it was fitted: a global variable that it reads "
     "has changed, or it draws random numbers of its own. Fit it again, and pass the data as "
@@ -36,13 +31,9 @@ def _is_unchanged(target: Target) -> bool:
     except Exception:
         # It ran before, so whatever stops the user's code now is a change.
         return False
-    pairs = zip(
-        [*then.constants, *then.replaceable.values()],
-        [*now.constants, *now.replaceable.values()],
-        strict=True,
-    )
+    old, new = ([*traced.constants, *traced.replaceable.values()] for traced in (then, now))
     return now.program == then.program and all(
-        old is new or np.array_equal(old, new, equal_nan=True) for old, new in pairs
+        a is b or np.array_equal(a, b, equal_nan=True) for a, b in zip(old, new, strict=True)
     )
 
 
@@ -110,10 +101,8 @@ def replicated_data(record: Record, posterior: Posterior) -> xr.Dataset:
 
     tables = [np.vstack([_describe(observed[n][None]), *parts]) for n, parts in described.items()]
     statistics, quantiles = np.split(np.array(tables), [len(_STATISTICS)], axis=2)
-    return xr.Dataset(
-        {
-            "value": (("site", "data_set", "statistic"), statistics),
-            "quantiles": (("site", "data_set", "level"), quantiles),
-        },
-        coords={"site": list(described), "statistic": list(_STATISTICS)},
-    )
+    variables = {
+        "value": (("site", "data_set", "statistic"), statistics),
+        "quantiles": (("site", "data_set", "level"), quantiles),
+    }
+    return xr.Dataset(variables, {"site": list(described), "statistic": list(_STATISTICS)})

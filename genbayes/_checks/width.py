@@ -5,16 +5,19 @@ import xarray as xr
 from scipy.special import chdtr, ndtr, ndtri
 
 from genbayes._checks.convergence import some_of
-from genbayes._checks.record import Posterior, Record
+from genbayes._checks.record import FEWEST_DRAWS, Posterior, Record
 from genbayes._dependence.design import Design
 
+# A 95% interval covers 86% of the time at the first ratio, and is 5/3 too long at the second.
 NARROW_RATIO = 4 / 3
 WIDE_RATIO = 0.6
+# The chance that noise alone raises a notice, shared among all the parameters.
 _FALSE_ALARMS = 0.01
 _FEWEST_UNITS = 10
-_DRAWS = 2000
-_FEWEST_DRAWS = 100
-_MAX_ENTRIES = 25_000_000
+# Each draw costs a pass over the rows, and this many give a covariance to a few per cent.
+INFLUENCE_DRAWS = 2000
+# A weaker correlation between neighbours changes an sd by less than a sixth.
+_NOTABLE_CORRELATION = 0.15
 
 
 def influences(posterior: Posterior, z: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -32,6 +35,7 @@ def influences(posterior: Posterior, z: np.ndarray, values: np.ndarray) -> np.nd
 
 
 def _centre(design: Design, c: np.ndarray) -> np.ndarray:
+    """The influences less their mean over the rows, with 0 for a masked row."""
     return np.where(design.counts[:, None] > 0, c - design.counts @ c / design.num_rows, 0)
 
 
@@ -43,11 +47,8 @@ def _neighbour_correlation(c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _is_sorted(posterior: Posterior) -> bool:
     """Whether the rows are in order of their outcome, which makes independent neighbours alike."""
-    for values, _, _ in posterior.problem.target.entry("observed", posterior.draws.flat[0]):
-        steps = np.diff(np.asarray(values, float)) if np.ndim(values) == 1 else np.zeros(0)
-        if np.any(steps > 0) != np.any(steps < 0):
-            return True
-    return False
+    changes = (np.diff(x.astype(float)) for x in posterior.observed.values() if x.ndim == 1)
+    return any(np.any(steps > 0) != np.any(steps < 0) for steps in changes)
 
 
 @np.errstate(all="ignore")
@@ -57,13 +58,12 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     The right variance is the sampling variance of the posterior mean plus the prior's share of the
     posterior variance, so the `ratio` is 1 on a right model however strong the prior is.
     """
-    problem, z = posterior.problem, posterior.draws.flat[posterior.thinning(_DRAWS)]
+    problem, z = posterior.problem, posterior.draws.flat[posterior.thinning(INFLUENCE_DRAWS)]
     target, design = problem.target, problem.design
     # The covariance with a row's loss is that row's influence only if no other row reads it.
-    if len(z) < _FEWEST_DRAWS or problem.coupled_site:
+    if len(z) < FEWEST_DRAWS or problem.coupled_site:
         return xr.Dataset()
-    count = int(np.clip(_MAX_ENTRIES // target.num_rows, 1, target.size))
-    checked = np.linspace(0, target.size - 1, count).astype(int)
+    checked = posterior.affordable_columns(target.size)
     centred = z - z.mean(0)
     variance = centred[:, checked].var(0)
     # Monte Carlo noise would inflate any square, so each is a product of two halves of the draws.
@@ -71,13 +71,13 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     bases = [centred[half].T @ centred[half][:, checked] / len(half) for half in halves]
 
     # By Stein's identity, Cov(∇ energy, θ) is the identity; the prior's part of it is its share.
-    pull = -target.prior_gradients(z)
+    prior_slopes = -target.prior_gradients(z)
     shares = [
-        np.mean((pull[half] @ basis) * centred[half][:, checked], 0) / variance
+        np.mean((prior_slopes[half] @ basis) * centred[half][:, checked], 0) / variance
         for half, basis in zip(halves, bases[::-1], strict=True)
     ]
     prior_share = np.clip(np.mean(shares, 0), 0, 1)
-    fitted = np.clip(target.size - np.sum(pull * centred) / len(z), 0, target.size)
+    fitted = np.clip(target.size - np.sum(prior_slopes * centred) / len(z), 0, target.size)
 
     first, second = (influences(posterior, z[half], z[half][:, checked]) for half in halves)
     c, noise = _centre(design, first + second) / 2, _centre(design, first - second) / 2
@@ -85,7 +85,8 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     basis = basis if adjustment is None else adjustment.linear(adjustment.linear(basis.T)).T
     simulate = problem.simulated_gradients(z.mean(0), basis, np.random.default_rng(0))
     measured = design.variances(c, simulate)
-    signal = np.maximum(1 - design.variances(noise, lambda: np.zeros((2, count))) / measured, 0)
+    noise_variance = design.variances(noise, lambda: np.zeros((2, len(checked))))
+    signal = np.maximum(1 - noise_variance / measured, 0)
     sampling = design.correction(fitted) * signal * measured
     sums, repeats = design.contributions(c)
     variables = {
@@ -135,8 +136,8 @@ def width_notices(width: xr.Dataset, record: Record) -> list[str]:
             f"than they need be. {cure}"
         )
     if "neighbour_score" in table:
-        correlation = table["neighbour_correlation"]
-        alike = correlation[(correlation > 0.15) & (table["neighbour_score"] > -ndtri(level))]
+        significant = table["neighbour_correlation"][table["neighbour_score"] > -ndtri(level)]
+        alike = significant[significant > _NOTABLE_CORRELATION]
         if len(alike):
             notices.append(
                 f"Neighbouring rows' gradients are correlated (up to {alike.max():.2f}, for "

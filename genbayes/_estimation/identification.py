@@ -6,6 +6,7 @@ import numpy as np
 
 from genbayes._estimation.problem import Minimisation
 from genbayes._estimation.refusals import WAY_OUT, refuse_few_units
+from genbayes._sampling.search.convergence import TINY
 from genbayes._sampling.search.modes import Mode
 from genbayes._sampling.search.starts import MAX_MODE_SIZE
 
@@ -16,6 +17,10 @@ _FEW_IN_HIERARCHY = 30
 _FEW = 15
 # Columns that differ by a smaller share than this have only four digits above their rounding.
 _COLLINEAR = 1e-12
+# A rival mode is this many sds from the best, and within this many nats (1 in 150) of its mass.
+_RIVAL_SDS, _RIVAL_NATS = 5, 5
+# A coordinate with a smaller part in the null space is there only by rounding.
+_NULL_SHARE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -30,25 +35,21 @@ class Identification:
     @property
     def is_regular(self) -> bool:
         """Whether the loss alone can be expected to have a minimum with a standard error."""
-        return not self.is_unidentified.any() and self.rows_informing.min() >= min(
-            _FEW, self.num_rows / 4
-        )
+        enough = min(_FEW, self.num_rows / 4)
+        return not self.is_unidentified.any() and self.rows_informing.min() >= enough
 
     @property
     def is_well_measured(self) -> np.ndarray:
-        return ~self.is_unidentified & (
-            self.rows_informing >= min(_FEW_IN_HIERARCHY, self.num_rows / 4)
-        )
+        """Whether the rows alone identify each coordinate, and enough of them inform it."""
+        enough = min(_FEW_IN_HIERARCHY, self.num_rows / 4)
+        return ~self.is_unidentified & (self.rows_informing >= enough)
 
     @property
     def has_rival_modes(self) -> bool:
+        """Whether a mode that lies well away from the best one holds mass too."""
         best, *others = self.modes
-        return best.cov_root is not None and any(
-            mode.cov_root is not None
-            and best.distance(mode.z) > 5
-            and mode.log_mass > best.log_mass - 5
-            for mode in others
-        )
+        massive = [mode for mode in others if mode.log_mass > best.log_mass - _RIVAL_NATS]
+        return best.cov_root is not None and any(best.distance(m.z) > _RIVAL_SDS for m in massive)
 
 
 def _unidentified(u: np.ndarray) -> np.ndarray:
@@ -57,7 +58,7 @@ def _unidentified(u: np.ndarray) -> np.ndarray:
     triangle = np.linalg.qr(u / np.where(norms > 0, norms, 1), mode="r")
     _, singular, directions = np.linalg.svd(triangle)
     null = directions[np.sum(singular > _COLLINEAR) :]
-    return np.linalg.norm(null, axis=0) > 1e-6
+    return np.linalg.norm(null, axis=0) > _NULL_SHARE
 
 
 def identification_of(problem: Minimisation) -> Identification:
@@ -79,10 +80,8 @@ def identification_of(problem: Minimisation) -> Identification:
     for z in (problem.starts.points[0], modes[0].z, *problem.starts.guesses):
         u = np.nan_to_num(target.row_gradients(z), posinf=1, neginf=-1)[counts > 0]
         rows_informing.append(counts[counts > 0] @ (u != 0))
-        unidentified.append(_unidentified(u / np.maximum(abs(u).max(1, keepdims=True), 1e-300)))
+        unidentified.append(_unidentified(u / np.maximum(abs(u).max(1, keepdims=True), TINY)))
         if not unidentified[-1].any() and rows_informing[-1].min() >= _FEW_IN_HIERARCHY:
             break
-    num_rows = problem.design.num_rows
-    return Identification(
-        modes, min(unidentified, key=np.sum), np.max(rows_informing, axis=0), num_rows
-    )
+    fewest, most = min(unidentified, key=np.sum), np.max(rows_informing, axis=0)
+    return Identification(modes, fewest, most, problem.design.num_rows)

@@ -6,14 +6,8 @@ from scipy import sparse
 from genbayes._estimation.problem import Minimisation
 
 MAX_REFITS = 300
+# Past this many gradients, the answer is guessed from the number of parameters alone.
 _MAX_ENTRIES = 50_000_000
-
-
-def _informed(problem: Minimisation, units: sparse.csr_array, z: np.ndarray) -> np.ndarray | None:
-    """Whether each coordinate enters each unit's loss, unless that table is too large."""
-    if problem.target.size * max(units.shape) > _MAX_ENTRIES:
-        return None
-    return units @ (problem.target.row_gradients(z) != 0).astype(float) > 0
 
 
 def has_private_latents(
@@ -21,8 +15,9 @@ def has_private_latents(
 ) -> np.ndarray:
     """Whether each unit is the only one that some coordinate enters, as with a latent per row."""
     size, count = problem.target.size, units.shape[0]
-    if 2 * size < count or (informed := _informed(problem, units, z)) is None:
+    if 2 * size < count or size * max(units.shape) > _MAX_ENTRIES:
         return np.full(count, size >= count)
+    informed = units @ (problem.target.row_gradients(z) != 0).astype(float) > 0
     return informed[:, informed.sum(0) == 1].sum(1) > 0
 
 

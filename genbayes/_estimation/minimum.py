@@ -5,24 +5,13 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from genbayes._estimation import refusals
 from genbayes._estimation.problem import Minimisation
-from genbayes._estimation.refusals import (
-    NoEstimate,
-    refuse_degenerate,
-    refuse_rounding,
-    refuse_ties,
-    refuse_undefined,
-)
+from genbayes._model.refusals import describe_undefined
 from genbayes._model.target import Objective
+from genbayes._sampling.search import whitening
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
 from genbayes._sampling.search.modes import Mode, descend, minimise, undefined_below
-from genbayes._sampling.search.whitening import (
-    coordinate_widths,
-    laplace_root,
-    on_spectrum,
-    secant_curvature,
-    symmetric,
-)
 
 # In standard errors. A narrower cloud crosses too few kinks; a wider one blurs the curvature.
 _CLOUD_WIDTH = 1.25
@@ -41,6 +30,14 @@ _NEWTON_STEPS = 3
 # In standard errors: the usual step of a difference of gradients, and the longest that is local.
 _FINE_STEP = 1e-3
 _LONGEST_STEP = 0.3
+# A row has a kink if it bends by this share of the mean row's change. A smooth one bends less.
+_KINK_SHARE = 0.01
+# Each widening is by √2, so this many span more digits than a float has.
+_MAX_WIDENINGS = 120
+# In nats. A descent that gains less than this has ended.
+_SMALL_GAIN = 1e-3
+# A smooth loss has whitened curvatures that agree this closely at two steps, and exceed this.
+_SAME_CURVATURE, _LEAST_CURVATURE = 0.05, 1e-3
 
 
 class Minimum(NamedTuple):
@@ -56,7 +53,7 @@ class Minimum(NamedTuple):
 
 
 def fine_step(z: np.ndarray, cov_root: np.ndarray) -> float:
-    """A short step, in columns of the scale, that rounding changes by little."""
+    """A short step, in columns of `cov_root`, that rounding changes by little."""
     return float(np.clip(rounding(z, cov_root).max() / _FINE_STEP, _FINE_STEP, _LONGEST_STEP))
 
 
@@ -70,14 +67,15 @@ def _kinks_crossed(
     middle, crossed = next(rows), []
     for after, before in zip(rows, rows, strict=True):
         change = counts @ np.nan_to_num(abs(after - middle) + abs(before - middle)) / counts.sum()
-        crossed.append(counts @ (abs(after + before - 2 * middle) > 0.01 * change + noise))
+        crossed.append(counts @ (abs(after + before - 2 * middle) > _KINK_SHARE * change + noise))
     return np.array(crossed)
 
 
 def _past_ties(problem: Minimisation, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
-    """A scale that crosses as many other kinks as there are rows tied at `z`, if this one does not.
+    """A wider `cov_root` if many rows are tied on a kink at `z`, and otherwise None.
 
-    With a rounded response, the tied rows alone would make the loss look infinitely curved.
+    With a rounded response, the tied rows alone would make the loss look infinitely curved. So the
+    result is wide enough to cross as many other kinks as there are tied rows.
     """
     # A second difference holds four rounded losses.
     noise = 4 * abs(problem.target.row_gradients(z)) @ np.spacing(abs(z))
@@ -91,18 +89,18 @@ def _past_ties(problem: Minimisation, z: np.ndarray, cov_root: np.ndarray) -> np
     if not tied.any() or np.any(crossed(100 * step * cov_root.T) > 2 * tied + 2 * len(z) + 1):
         return None
     wide = cov_root
-    for _ in range(120):
+    for _ in range(_MAX_WIDENINGS):
         is_short = crossed(wide.T) < 2 * tied
         if not is_short.any():
             return None if wide is cov_root else wide
         wide = wide * np.where(is_short, np.sqrt(2), 1)
-    refuse_ties(problem, tied.max() / problem.design.num_rows)
+    refusals.refuse_ties(problem, tied.max() / problem.design.num_rows)
 
 
 def _polished(
     loss: Objective, z: np.ndarray, cov_root: np.ndarray, curvature: np.ndarray
 ) -> np.ndarray:
-    """Newton's steps, which go on where rounding hides any further fall in the loss."""
+    """The point of least slope in a few Newton steps, which go on where rounding hides the fall."""
     points, slopes = [z], [loss(z)[1] @ cov_root]
     for _ in range(_NEWTON_STEPS):
         points.append(points[-1] - cov_root @ np.linalg.solve(curvature, slopes[-1]))
@@ -126,15 +124,16 @@ def _rate_of_typical_row(problem: Minimisation, z: np.ndarray) -> float:
 
 
 def _rough_minimum(problem: Minimisation, z: np.ndarray) -> np.ndarray:
-    """A first descent, at a rate that only takes out the units: the mean row costs one nat."""
+    """The end of a first descent, at a rate that makes the mean row cost one nat."""
     eta = problem.design.num_rows / abs(_loss_at(problem, 1)(z)[0])
     loss = _loss_at(problem, eta if 0 < eta < np.inf else 1.0)
-    return _finish(loss, z, np.diag(coordinate_widths(loss, z)))[0]
+    return _descend_fully(loss, z, np.diag(whitening.coordinate_widths(loss, z)))[0]
 
 
-def _finish(
+def _descend_fully(
     loss: Objective, z: np.ndarray, cov_root: np.ndarray, noise: float = 0.0
 ) -> tuple[np.ndarray, float]:
+    """Descend to the last digit, with enough steps for BFGS to learn a kink in each coordinate."""
     return minimise(loss, z, cov_root, tolerance=1e-15, max_steps=300 + 60 * len(z), noise=noise)
 
 
@@ -142,11 +141,12 @@ def _refuse(problem: Minimisation, z: np.ndarray, is_blurred: np.ndarray) -> NoR
     """Say why the descent that ended at `z` found no minimum."""
     loss = _loss_at(problem, 1)
     if (beyond := undefined_below(loss, z)) is not None:
-        refuse_undefined(problem, beyond)
+        reason = describe_undefined(problem.target, beyond)
+        raise refusals.NoEstimate(f"The search for a minimum was stopped. {reason}")
     # Rounding also ends a descent towards infinity, but then the loss is no higher further on.
     if is_blurred.any() and not loss(2 * z)[0] <= loss(z)[0]:
-        refuse_rounding(problem, is_blurred)
-    refuse_degenerate(problem, np.ones(len(z), bool))
+        refusals.refuse_rounding(problem, is_blurred)
+    refusals.refuse_degenerate(problem, np.ones(len(z), bool))
 
 
 @np.errstate(all="ignore")
@@ -158,14 +158,15 @@ def _minimum_below(problem: Minimisation, z: np.ndarray) -> Minimum:
     for _ in range(_MAX_ROUNDS):
         loss = _loss_at(problem, eta)
         if not is_curved:
-            cov_root = np.diag(coordinate_widths(loss, z))
-        z, value = _finish(loss, z, cov_root)
-        cov_root, is_curved = laplace_root(loss, z, cov_root)
+            cov_root = np.diag(whitening.coordinate_widths(loss, z))
+        z, value = _descend_fully(loss, z, cov_root)
+        cov_root, is_curved = whitening.laplace_root(loss, z, cov_root)
         noise = min(rounding(z, cov_root).sum(), MAX_ROUNDING)
-        z, lower = _finish(loss, z, cov_root, noise=noise)
+        z, lower = _descend_fully(loss, z, cov_root, noise=noise)
         ratio = size / np.sum(counts @ (eta * target.row_gradients(z) @ cov_root) ** 2)
+        # `ratio` is the calibrated rate over `eta`, and the search ends within a factor of 2 of it.
         blur = rounding(z, cov_root)
-        is_steady = is_curved and value - lower < 1e-3 + noise
+        is_steady = is_curved and value - lower < _SMALL_GAIN + noise
         if not 0 < ratio < np.inf or (is_steady and blur.max() * np.sqrt(ratio) > MAX_ROUNDING):
             break
         if is_steady and ratio > 0.5 and (proved := proved_minimum(loss, z, cov_root)) is not None:
@@ -198,15 +199,15 @@ def find_minimum(problem: Minimisation, modes: list[Mode]) -> Minimum:
     for z in [modes[0].z, *rivals]:
         if best is not None:
             loss = _loss_at(problem, best.eta)
-            bar = loss(best.z)[0] - _DECISIVE_GAIN
-            if not descend(loss, z, best.cov_root)[1] < bar:
+            to_beat = loss(best.z)[0] - _DECISIVE_GAIN
+            if not descend(loss, z, best.cov_root)[1] < to_beat:
                 continue
         try:
             found = _minimum_below(problem, z)
-        except NoEstimate as error:
+        except refusals.NoEstimate as error:
             refusal = refusal or error
             continue
-        if best is None or loss(found.z)[0] < bar:
+        if best is None or loss(found.z)[0] < to_beat:
             best = found
     if best is None:
         assert refusal is not None
@@ -215,24 +216,25 @@ def find_minimum(problem: Minimisation, modes: list[Mode]) -> Minimum:
 
 
 def smooth_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
-    """Lᵀ H L, unless it depends on the step that measures it, as at a kink."""
+    """Lᵀ H L, or None if that depends on the step that measures it, as it does at a kink."""
     steps = fine_step(z, cov_root) * np.array([1, 10])
-    fine, coarse = (secant_curvature(loss, z, step * cov_root) / step**2 for step in steps)
-    is_smooth = abs(fine - coarse).max() < 0.05 and np.linalg.eigvalsh(fine)[0] > 1e-3
-    return fine if is_smooth else None
+    fine, coarse = (whitening.secant_curvature(loss, z, h * cov_root) / h**2 for h in steps)
+    agree = abs(fine - coarse).max() < _SAME_CURVATURE
+    return fine if agree and np.linalg.eigvalsh(fine)[0] > _LEAST_CURVATURE else None
 
 
 def _regressed_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
     """Lᵀ H L for a kinked loss: the regression of its gradient on a normal cloud round `z`."""
-    # The cloud is a quadrature rule, and the same on every call.
+    # The cloud is a quadrature rule, the same on every call, with 8 points for each coefficient.
     cloud = np.random.default_rng(0).normal(size=(24 + 8 * len(z), len(z)))
-    cloud = _CLOUD_WIDTH * cloud @ on_spectrum(lambda v: v**-0.5, cloud.T @ cloud / len(cloud))
+    covariance = cloud.T @ cloud / len(cloud)
+    cloud = _CLOUD_WIDTH * cloud @ whitening.on_spectrum(lambda v: v**-0.5, covariance)
     change = np.array([loss(z + step)[1] - loss(z - step)[1] for step in cloud @ cov_root.T])
-    return symmetric(np.linalg.lstsq(cloud, change @ cov_root / 2)[0])
+    return whitening.symmetric(np.linalg.lstsq(cloud, change @ cov_root / 2)[0])
 
 
 def curvature_at(problem: Minimisation, minimum: Minimum, spread: np.ndarray) -> np.ndarray:
-    """Lᵀ (eta · H) L, where L is the minimum's scale and `spread` is Lᵀ J L."""
+    """Lᵀ (eta · H) L, where L is the minimum's `cov_root` and `spread` is Lᵀ J L."""
     eta, z, cov_root, is_tied = minimum
     loss = _loss_at(problem, eta)
     if (curvature := smooth_curvature(loss, z, cov_root)) is not None:
@@ -240,11 +242,12 @@ def curvature_at(problem: Minimisation, minimum: Minimum, spread: np.ndarray) ->
     # A kinked loss is measured at the width that the calibrated posterior will have.
     curvature = np.eye(len(z))
     for _ in range(1 if is_tied else 3):
-        whitening = on_spectrum(lambda v: v**-0.5, curvature)
-        width = 1 if is_tied else eta * np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
-        inner = _regressed_curvature(loss, z, width * cov_root @ whitening) / width**2
+        inverse_root = whitening.on_spectrum(lambda v: v**-0.5, curvature)
+        variance = np.trace(inverse_root @ spread @ inverse_root) / len(z)
+        width = 1 if is_tied else eta * np.sqrt(variance)
+        inner = _regressed_curvature(loss, z, width * cov_root @ inverse_root) / width**2
         if not (np.isfinite(inner).all() and np.linalg.eigvalsh(inner)[0] > 0):
-            refuse_degenerate(problem, np.ones(len(z), bool))
-        root = np.linalg.inv(whitening)
+            refusals.refuse_degenerate(problem, np.ones(len(z), bool))
+        root = np.linalg.inv(inverse_root)
         curvature = root @ inner @ root
     return curvature

@@ -1,19 +1,28 @@
 """H and J averaged over a pilot posterior, for hierarchies, which have no minimum to go by."""
 
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Problem, total_losses
 from genbayes._estimation.refusals import WAY_OUT, NoEstimate
 from genbayes._sampling.engine import Draws
 from genbayes._sampling.search.starts import LostInRounding
 
+# H and J are averaged over this many draws, each of which costs a pass over the rows.
 _POINTS = 50
 # A first rate that is too high for the loss's units to be sampled is cut by this factor.
 _RETREAT = 1e-8
+# The rate has settled when it changes by under a tenth, which is about its Monte Carlo error. It
+# usually takes a few rounds, so one that takes this many is running away.
+_SETTLED, _MAX_ROUNDS = 0.1, 30
+# Above the first share of J the rows fix the rate well, and below the second hardly at all.
+_AMPLE_RESIDUAL, _LEAST_RESIDUAL = 0.5, 1 / 3
+_NO_RATE = (
+    "No learning rate matches the loss's curvature to its variability: the model can fit its "
+    f"rows exactly, as with perfect separation or more parameters than rows. {WAY_OUT}"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndar
     sensitivity, variability = np.zeros((2, target.size))
     for z in evenly_spaced(draws, _POINTS if target.size < 100 else _POINTS // 2):
         points = np.vstack([z, z + steps, z - steps])
-        totals = np.concatenate([terms @ design.counts for terms in target.terms(points)])
+        totals = total_losses(target, points, design.counts)
         sensitivity += (totals[1:] - totals[0]).reshape(2, -1).sum(0) / widths**2
         simulate = problem.simulated_gradients(z, np.eye(target.size), rng)
         variability += design.variances(target.row_gradients(z), simulate)
@@ -50,37 +59,33 @@ def _ratios(problem: Problem, draws: Draws, rng: np.random.Generator) -> np.ndar
 
 
 def _iterate(problem: Problem, eta: float, rng: np.random.Generator) -> Pilot:
-    near, has_sampled = None, False
-    for _ in range(30):
+    """The pilot that is reached by sampling at `eta`, matching the rate, and repeating."""
+    near, draws = None, None
+    for _ in range(_MAX_ROUNDS):
         try:
             draws = problem.engine.sample(
                 problem.at(eta), rng, num_samples=200, num_warmup=200, num_chains=2, near=near
             )
         except LostInRounding:
-            if has_sampled:
+            if draws is not None:
                 break
             eta *= _RETREAT
             continue
-        has_sampled = True
         ratios = _ratios(problem, draws, rng)
         if np.isnan(ratios).all():
             break
         change = 1 / np.nanmean(ratios) / eta
-        if eta and abs(np.log(change)) < 0.1:
+        if eta and abs(np.log(change)) < _SETTLED:
             return Pilot(eta * change, draws, ratios)
         eta, near = 1 / np.nanmean(ratios), draws.warm_start if 0.1 < change < 10 else None
-    _refuse()
-
-
-def _refuse() -> NoReturn:
-    raise NoEstimate(
-        "No learning rate matches the loss's curvature to its variability: the model can fit its "
-        f"rows exactly, as with perfect separation or more parameters than rows. {WAY_OUT}"
-    )
+    raise NoEstimate(_NO_RATE)
 
 
 def _residual_share(problem: Problem, draws: Draws) -> float:
-    """How much of J is not the pilot's own spread. Near 0, any high rate confirms itself."""
+    """The share of J that remains at the posterior mean.
+
+    The rest comes from the pilot's own spread, so near 0 any high rate would confirm itself.
+    """
     counts, gradients = problem.design.counts, problem.target.row_gradients
     at_centre = counts @ gradients(draws.flat.mean(0)) ** 2
     overall = np.mean([counts @ gradients(z) ** 2 for z in evenly_spaced(draws, 10)], axis=0)
@@ -89,13 +94,16 @@ def _residual_share(problem: Problem, draws: Draws) -> float:
 
 @np.errstate(divide="ignore")
 def pilot(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Pilot:
-    """With `roughly`, a rate that the data fix only to its order of magnitude is not refused."""
+    """Draws at the rate that matches H to J on average.
+
+    With `roughly`, a rate that the data fix only to its order of magnitude is not refused.
+    """
     found = _iterate(problem, 1.0, rng)
-    if problem.target.is_likelihood or _residual_share(problem, found.draws) > 0.5:
+    if problem.target.is_likelihood or _residual_share(problem, found.draws) > _AMPLE_RESIDUAL:
         return found
     # For a loss, 1 has no meaning, so where the start matters we climb from the prior instead.
     if not problem.target.has_improper_prior:
         found = _iterate(problem, 0.0, rng)
-    if not roughly and _residual_share(problem, found.draws) < 1 / 3:
-        _refuse()
+    if not roughly and _residual_share(problem, found.draws) < _LEAST_RESIDUAL:
+        raise NoEstimate(_NO_RATE)
     return found

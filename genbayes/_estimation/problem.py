@@ -13,7 +13,15 @@ from genbayes._model.target import CurvatureAdjustment, Target, Weighting
 from genbayes._sampling.engine import Engine
 from genbayes._sampling.search.starts import Starts
 
+# This many simulated fields measure a standard error to about 4%.
 _SIMULATIONS = 400
+# A row's loss that moves by less than this when other rows change has only been rounded.
+_UNMOVED = 1e-9
+
+
+def total_losses(target: Target, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted total loss at each point, with a column for each row of 2-D `weights`."""
+    return np.concatenate([terms @ weights.T for terms in target.terms(points)])
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Minimisation:
         return self.starts.target
 
     def at(self, eta: float, adjustment: CurvatureAdjustment | None = None) -> Weighting:
+        """The posterior of all the rows at this rate."""
         return Weighting(eta * self.design.counts, adjustment)
 
     def simulated_gradients(
@@ -53,7 +62,7 @@ class Minimisation:
         target, z = self.target, self.starts.points[0]
         if is_custom := any(site.is_custom for site in target.sites):
             for site, moved in zip(target.sites, target.entry("coupling", z), strict=True):
-                if moved > 1e-9:
+                if moved > _UNMOVED:
                     return site.name
         # A site may have fewer rows than the data that it pools, such as one for each event.
         rows = {site.rows.stop - site.rows.start for site in target.sites}

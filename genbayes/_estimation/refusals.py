@@ -5,7 +5,6 @@ from typing import NoReturn
 import numpy as np
 
 from genbayes._estimation.problem import Minimisation
-from genbayes._model.refusals import describe_undefined
 from genbayes._sampling.search.convergence import CENTRE_OR_RESCALE
 
 WAY_OUT = "The prior still gives a posterior: fix eta, or choose it with gb.SafeBayes(grid=[...])."
@@ -29,12 +28,6 @@ def refuse_rounding(problem: Minimisation, coordinates: np.ndarray) -> NoReturn:
         f"The standard error of {problem.target.sites_of(coordinates)} is lost in the rounding of "
         "64-bit floats: the data vary only in their last digits, or the model fits its rows "
         f"exactly. {CENTRE_OR_RESCALE} An exact fit has no standard error, so for one, fix eta."
-    )
-
-
-def refuse_undefined(problem: Minimisation, z: np.ndarray) -> NoReturn:
-    raise NoEstimate(
-        f"The search for a minimum was stopped. {describe_undefined(problem.target, z)}"
     )
 
 

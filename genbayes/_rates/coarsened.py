@@ -32,9 +32,8 @@ class Coarsened(Selector):
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         size = problem.design.num_units
-        return Choice(
-            self.alpha / (self.alpha + size), xr.Dataset({"alpha": self.alpha, "n": size})
-        )
+        evidence = xr.Dataset({"alpha": self.alpha, "n": size})
+        return Choice(self.alpha / (self.alpha + size), evidence)
 
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:

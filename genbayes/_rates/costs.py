@@ -20,8 +20,8 @@ class _Deviations(NamedTuple):
     """
 
     precise: np.ndarray
-    others: np.ndarray
-    is_other: np.ndarray
+    rough: np.ndarray
+    is_rough: np.ndarray
 
 
 class Costs(NamedTuple):
@@ -34,7 +34,7 @@ class Costs(NamedTuple):
 
     @classmethod
     def from_jackknife(cls, estimates: np.ndarray, rests_on_few: np.ndarray, nat: float) -> "Costs":
-        """From a row of estimates on all the draws, and then a row without each batch of them."""
+        """Costs from a row of estimates on all the draws, and a row without each batch of them."""
         whole, partial = estimates[0], estimates[1:]
         factor, centre = len(partial) - 1, partial.mean(0)
         deviations = (partial - centre) * np.sqrt(factor / len(partial))
@@ -42,28 +42,24 @@ class Costs(NamedTuple):
         # The jackknife's estimate of the bias needs every batch to tell much the same story.
         rests_on_few = rests_on_few | np.isinf(errors)
         pointwise = np.where(rests_on_few, whole, whole + factor * (whole - centre))
-        is_other = errors > nat
-        segment = _Deviations(deviations[:, ~is_other].sum(1), deviations[:, is_other], is_other)
-        return cls(
-            np.where(np.isnan(pointwise), np.inf, pointwise), errors, rests_on_few, [segment]
-        )
+        is_rough = errors > nat
+        segment = _Deviations(deviations[:, ~is_rough].sum(1), deviations[:, is_rough], is_rough)
+        pointwise[np.isnan(pointwise)] = np.inf
+        return cls(pointwise, errors, rests_on_few, [segment])
 
     @classmethod
     def joined(cls, parts: Sequence["Costs"]) -> "Costs":
-        pointwise, errors, rests_on_few, segments = zip(*parts, strict=True)
-        return cls(
-            np.concatenate(pointwise),
-            np.concatenate(errors),
-            np.concatenate(rests_on_few),
-            [segment for some in segments for segment in some],
-        )
+        """The costs of successive parts of one pass, end to end."""
+        *arrays, segments = zip(*parts, strict=True)
+        pointwise, errors, rests_on_few = map(np.concatenate, arrays)
+        return cls(pointwise, errors, rests_on_few, [one for some in segments for one in some])
 
     @np.errstate(all="ignore")
     def variance(self, is_scored: np.ndarray) -> float:
         """The Monte Carlo variance of the total of the flagged steps."""
-        ends = np.cumsum([len(segment.is_other) for segment in self.segments])
+        ends = np.cumsum([len(segment.is_rough) for segment in self.segments])
         variance = sum(
-            np.sum((segment.precise + segment.others[:, flags[segment.is_other]].sum(1)) ** 2)
+            np.sum((segment.precise + segment.rough[:, flags[segment.is_rough]].sum(1)) ** 2)
             for segment, flags in zip(self.segments, np.split(is_scored, ends[:-1]), strict=True)
         )
         return np.inf if np.isnan(variance) else float(variance)

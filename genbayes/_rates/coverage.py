@@ -10,19 +10,22 @@ import xarray as xr
 
 from genbayes._estimation.godambe import Godambe, godambe
 from genbayes._estimation.identification import identification_of
-from genbayes._estimation.problem import Problem
+from genbayes._estimation.problem import Problem, total_losses
 from genbayes._model.inputs.options import check_count
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import Target, Weighting
+from genbayes._model.target import Weighting
 from genbayes._rates.selector import Chart, Choice, Selector
-from genbayes._sampling.engine import Draws, Engine
+from genbayes._sampling.engine import Engine
 from genbayes._sampling.seeds import new_seed
 from genbayes._scoring.importance import effective_size, relative_weights
 
 MAX_WEIGHTS = 100_000_000
+# One pool of draws serves most replicates. Any other needs a short chain, which starts warm.
 _POOL_DRAWS = 4000
-_OWN_DRAWS = 600
+_OWN_DRAWS, _OWN_WARMUP = 600, 60
+# Fewer effective draws than this cannot place the ends of a 95% interval.
 _MIN_EFFECTIVE = 150
+# In doublings of the rate: the search ends within 5%, and gives up 256 times from its start.
 _PRECISION = 0.07
 _MAX_DOUBLINGS = 8
 
@@ -56,9 +59,9 @@ class Coverage(Selector):
     def __post_init__(self) -> None:
         if not (isinstance(self.level, Real) and 0 < self.level < 1):
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {self.level!r}.")
-        check_count(
-            "replicates", self.replicates, int(np.ceil(2 / (1 - self.level) - 1e-9)), 10_000
-        )
+        # Two replicates should miss, on average. The small margin absorbs rounding.
+        fewest = int(np.ceil(2 / (1 - self.level) - 1e-9))
+        check_count("replicates", self.replicates, fewest, 10_000)
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         if self.replicates * problem.target.num_rows > MAX_WEIGHTS:
@@ -82,9 +85,8 @@ class Coverage(Selector):
             below = bootstrap.mass_below_estimate(power)
             tried[power] = np.mean(abs(below - 0.5) <= self.level / 2, axis=0)
             low, high = (power, high) if tried[power].mean() >= self.level else (low, power)
-            power = (
-                low + 0.5 if high == np.inf else high - 0.5 if low == -np.inf else (low + high) / 2
-            )
+            outwards = 0.5 if high == np.inf else -0.5
+            power = power + outwards if high - low == np.inf else (low + high) / 2
 
         powers = sorted(tried)
         by_parameter = np.array([tried[power] for power in powers])
@@ -134,20 +136,15 @@ class _Sample(NamedTuple):
         return (weights / weights.sum(0)).T @ self.is_below, effective_size(weights)
 
 
-def _totals(target: Target, draws: Draws, weights: np.ndarray) -> np.ndarray:
-    return np.concatenate([terms @ weights.T for terms in target.terms(draws.flat)])
-
-
 def _sample_replicate(
     eta: float, estimate: np.ndarray, near: Any, task: tuple[Engine, np.ndarray, int]
 ) -> _Sample:
+    """Draws from one replicate's own posterior, for when reweighting the pool fails."""
     engine, weights, seed = task
-    rng = np.random.default_rng(seed)
-    draws = engine.refit(
-        Weighting(eta * weights), rng, num_samples=_OWN_DRAWS, num_warmup=60, near=near
-    )
-    loss = _totals(engine.target, draws, weights)
-    return _Sample(eta, 1.0 * (draws.flat < estimate), loss, loss[:, None])
+    weighting, rng = Weighting(eta * weights), np.random.default_rng(seed)
+    z = engine.refit(weighting, rng, num_samples=_OWN_DRAWS, num_warmup=_OWN_WARMUP, near=near).flat
+    loss = total_losses(engine.target, z, weights)
+    return _Sample(eta, 1.0 * (z < estimate), loss, loss[:, None])
 
 
 class _Bootstrap:
@@ -160,7 +157,8 @@ class _Bootstrap:
     def __init__(
         self, problem: Problem, information: Godambe, count: int, rng: np.random.Generator
     ) -> None:
-        self.problem, self.information, self.rng = problem, information, rng
+        self.problem, self.rng = problem, rng
+        self.eta, self.estimate = information.eta, information.z
         if problem.design.is_simulated:
             self.targets = simulated_targets(problem.target, information.z, count, rng)
             self.weights = np.broadcast_to(problem.design.counts, (count, problem.target.num_rows))
@@ -171,43 +169,39 @@ class _Bootstrap:
         self.own: dict[int, _Sample] = {}
 
     def _pool(self, power: int) -> tuple[_Sample, Any]:
+        """Draws at η₀ · 2^power, with every replicate's loss on them, and their warm start."""
         if power not in self.pools:
-            problem, eta = self.problem, self.information.eta * 2.0**power
+            problem, eta = self.problem, self.eta * 2.0**power
             draws = problem.engine.sample(
                 problem.at(eta), self.rng, num_samples=_POOL_DRAWS // 4, num_chains=4
             )
+            z, counts = draws.flat, problem.design.counts
             if problem.design.is_simulated:
-                losses = np.column_stack(
-                    [_totals(t, draws, problem.design.counts) for t in self.targets]
-                )
+                losses = np.column_stack([total_losses(t, z, counts) for t in self.targets])
             else:
-                losses = _totals(problem.target, draws, self.weights)
-            drawn = _totals(problem.target, draws, problem.design.counts)
-            is_below = 1.0 * (draws.flat < self.information.z)
+                losses = total_losses(problem.target, z, self.weights)
+            drawn, is_below = total_losses(problem.target, z, counts), 1.0 * (z < self.estimate)
             self.pools[power] = _Sample(eta, is_below, drawn, losses), draws.warm_start
         return self.pools[power]
 
     def mass_below_estimate(self, power: float) -> np.ndarray:
         """Each replicate's posterior distribution functions at the estimate, at η₀ · 2^power."""
-        eta, engine = self.information.eta * 2**power, self.problem.engine
+        eta, engine = self.eta * 2**power, self.problem.engine
         pool, near = self._pool(int(np.floor(power + 0.5)) - 1)
         below, effective = pool.reweighted(eta)
         failed = np.flatnonzero(effective < _MIN_EFFECTIVE).tolist()
 
         def is_served(index: int) -> bool:
             # Weights may raise a rate, but lowering it would ask for draws that were never made.
-            sample = self.own.get(index)
-            return bool(
-                sample and sample.eta <= eta and sample.reweighted(eta)[1] >= _MIN_EFFECTIVE
-            )
+            own = self.own.get(index)
+            return bool(own and own.eta <= eta and own.reweighted(eta)[1] >= _MIN_EFFECTIVE)
 
         missing = [index for index in failed if not is_served(index)]
         tasks = [(engine.on(self.targets[i]), self.weights[i], new_seed(self.rng)) for i in missing]
         lower = eta / (1 + 1 / np.sqrt(self.problem.target.size))
-        draw = partial(_sample_replicate, lower, self.information.z, near)
-        self.own.update(
-            zip(missing, engine.workers.map(draw, tasks, label="Bootstrap"), strict=True)
-        )
+        draw = partial(_sample_replicate, lower, self.estimate, near)
+        samples = engine.workers.map(draw, tasks, label="Bootstrap")
+        self.own.update(zip(missing, samples, strict=True))
         for index in failed:
             below[index] = self.own[index].reweighted(eta)[0][0]
         return below

@@ -40,12 +40,6 @@ def _totals(costs: list[list[Costs]], is_scored: np.ndarray) -> tuple[np.ndarray
     return np.array(totals), np.sqrt(variances) / len(is_scored)
 
 
-def _noise(costs: list[list[Costs]], grid: np.ndarray, nat: float) -> np.ndarray:
-    """For each order of the rows, the steps that are left out at every rate."""
-    by_order = zip(*(costs[index] for index in np.argsort(-grid)), strict=True)
-    return np.array([is_noise(passes, nat) for passes in by_order])
-
-
 def _doubts(
     best: int, grid: np.ndarray, totals: np.ndarray, errors: np.ndarray, nat: float
 ) -> list[str]:
@@ -117,10 +111,12 @@ class SafeBayes(Selector):
             object.__setattr__(self, "grid", _checked_grid(self.grid))
 
     def _start(self, problem: Problem) -> int:
+        """How many steps go unscored, at the least."""
         size, units = problem.target.size, problem.design.num_units
         if self.start is not None:
             return self.start
         if any(site.kind == "score" for site in problem.target.sites):
+            # The rows that make a score's posterior proper, rounded up to whole units.
             return -(-max(2 * size, size + 10) * units // problem.design.num_rows)
         return min(2 * size, units // 4)
 
@@ -146,7 +142,9 @@ class SafeBayes(Selector):
         found = problem.engine.workers.map(scorer.run, passes, label="Safe-Bayes")
         costs = [found[index : index + len(orders)] for index in range(0, len(found), len(orders))]
 
-        is_scored = ~_noise(costs, grid, scorer.nat)
+        # In each order of the rows, the same steps are left out at every rate.
+        by_order = zip(*(costs[index] for index in np.argsort(-grid)), strict=True)
+        is_scored = ~np.array([is_noise(by_rate, scorer.nat) for by_rate in by_order])
         delay = int(is_scored.argmax(1).max())
         is_scored[:, :delay] = False
         totals, errors = _totals(costs, is_scored)
@@ -160,21 +158,14 @@ class SafeBayes(Selector):
         best = int(np.argmin(np.where(np.isfinite(totals), totals, np.inf)))
         eta = grid[best]
         notices = _doubts(best, grid, totals, errors, scorer.nat)
-        notices += self._on_noise(is_scored, design.unit)
+        notices += self._noise_notices(is_scored, design.unit)
         if self.start is not None:
             is_scored, delay = np.ones_like(is_scored), 0
             totals, errors = _totals(costs, is_scored)
-        evidence = xr.Dataset(
-            {"loss": ("eta", totals), "mcse": ("eta", errors)},
-            coords={"eta": grid},
-            attrs={
-                "variant": self.variant,
-                "start": scorer.start + delay,
-                "skipped": int(np.sum(~is_scored[:, delay:])),
-                "shuffles": shuffles,
-            },
-        )
-        return Choice(eta, evidence, tuple(notices))
+        start, skipped = scorer.start + delay, int(np.sum(~is_scored[:, delay:]))
+        attrs = {"variant": self.variant, "start": start, "skipped": skipped, "shuffles": shuffles}
+        variables = {"loss": ("eta", totals), "mcse": ("eta", errors)}
+        return Choice(eta, xr.Dataset(variables, {"eta": grid}, attrs), tuple(notices))
 
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:
@@ -196,7 +187,7 @@ class SafeBayes(Selector):
             finite["mcse"],
         )
 
-    def _on_noise(self, is_scored: np.ndarray, unit: str) -> list[str]:
+    def _noise_notices(self, is_scored: np.ndarray, unit: str) -> list[str]:
         """A notice if the steps that were left out are many, or are in the totals after all."""
         count = int(np.sum(~is_scored, axis=1).max())
         if 2 * count > is_scored.shape[1]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.godambe import godambe, require_full_rank
+from genbayes._estimation.godambe import MATRIX_DIMS, godambe, require_full_rank
 from genbayes._estimation.identification import Identification, identification_of
 from genbayes._estimation.pilot import evenly_spaced, pilot
 from genbayes._estimation.problem import Problem
@@ -13,7 +13,6 @@ from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment
 from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum, secant_curvature
 
-_SQUARE = ("parameter", "other_parameter")
 _SEVERAL_MODES = (
     "The posterior has several modes that hold mass, and Sandwich describes only the best. "
     "If they differ by more than a relabelling, use eta=gb.InformationMatching(), or constrain "
@@ -47,16 +46,16 @@ class Sandwich(Selector):
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         identification = identification_of(problem)
         if not identification.is_regular:
-            return _in_hierarchy(problem, identification, rng)
+            return _for_hierarchy(problem, identification, rng)
         information = godambe(problem, identification, rng)
         require_full_rank(problem, information.whitened)
-        eta, root = information.eta, information.root
+        eta, root = information.eta, information.cov_root
         inner = on_spectrum(lambda values: (eta * values) ** -0.5, information.whitened)
         inverse = inverse_of(root)
         matrix = root @ inner @ inverse
         evidence = information.evidence(problem.target.names)
         evidence["widening"] = evidence["std_error"] * np.sqrt(eta) / np.linalg.norm(root, axis=1)
-        evidence["adjustment"] = (_SQUARE, matrix)
+        evidence["adjustment"] = (MATRIX_DIMS, matrix)
         notices = (_SEVERAL_MODES,) * identification.has_rival_modes
         adjustment = CurvatureAdjustment(information.z, matrix)
         # The product saves a compilation, but loses twice the digits that covariates share.
@@ -84,15 +83,16 @@ class Sandwich(Selector):
         )
 
 
-def _in_hierarchy(
-    problem: Problem, identification: Identification, rng: np.random.Generator
-) -> Choice:
-    """Reshape the well-identified block from Σ to T = Σ + Σ(η₀²J − η₀H)Σ, about the pilot mean."""
-    target, design = problem.target, problem.design
-    found = pilot(problem, rng)
+def _for_hierarchy(problem: Problem, known: Identification, rng: np.random.Generator) -> Choice:
+    """The pilot's rate, and a curvature adjustment of the parameters that are well measured.
+
+    The adjustment is centred on the pilot's mean, and takes their covariance from Σ to Σ + Σ(η₀²J −
+    η₀H)Σ.
+    """
+    target, design, found = problem.target, problem.design, pilot(problem, rng)
     eta, evidence = found.eta, found.evidence(target.names)
-    block, notices = identification.is_well_measured, []
-    if not identification.is_unidentified.any():
+    block, notices = known.is_well_measured, []
+    if not known.is_unidentified.any():
         names = [name for name, measured in zip(target.names, block, strict=True) if not measured]
         notices.append(
             f"Too few rows inform {', '.join(names[:3])}{', ...' * (len(names) > 3)} to measure "
@@ -113,12 +113,8 @@ def _in_hierarchy(
     loss = target.objective(problem.at(eta), prior=0)
     points = evenly_spaced(draws)
     sensitivity = np.mean([secant_curvature(loss, z, basis) for z in points], axis=0)
-    spreads = [
-        design.variability(
-            target.row_gradients(z) @ basis, problem.simulated_gradients(z, basis, rng)
-        )
-        for z in points
-    ]
+    simulate = problem.simulated_gradients(points[0], basis, rng)
+    spreads = [design.variability(target.row_gradients(z) @ basis, simulate) for z in points]
     variability = eta**2 * np.mean(spreads, axis=0)
     require_full_rank(problem, variability)
     # The prior's share, I − η₀H, is a small difference of noisy terms, and is never negative.
@@ -126,14 +122,13 @@ def _in_hierarchy(
     wanted = np.eye(len(root)) + variability - sensitivity
     inner = on_spectrum(lambda values: np.maximum(values, least) ** -0.5, wanted)
 
-    adjustment = CurvatureAdjustment(
-        draws.flat.mean(0), root @ inner @ np.linalg.inv(root), np.eye(target.size)[block]
-    )
+    on_block = root @ inner @ np.linalg.inv(root)
+    adjustment = CurvatureAdjustment(draws.flat.mean(0), on_block, np.eye(target.size)[block])
     matrix = adjustment.linear(np.eye(target.size)).T
     if target.size <= max(FREE_ADJUSTMENT_SIZE, 2 * block.sum()):
         adjustment = CurvatureAdjustment(adjustment.centre, matrix)
     widened = np.linalg.solve(matrix, np.linalg.solve(matrix, covariance).T)
     evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
-    evidence["adjustment"] = (_SQUARE, matrix)
+    evidence["adjustment"] = (MATRIX_DIMS, matrix)
     evidence = evidence.assign_coords(other_parameter=target.names)
     return Choice(eta, evidence, tuple(notices), adjustment, draws.warm_start)

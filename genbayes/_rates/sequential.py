@@ -22,16 +22,26 @@ from genbayes._rates.costs import Costs
 from genbayes._sampling.engine import Follower, Run
 from genbayes._scoring.importance import effective_size, relative_weights
 
+# The jackknife leaves out this many batches in turn, which is enough to measure an error.
 _BATCHES = 16
+# The draws that a pass shares among its segments, and the most that one segment may get.
 _PASS_DRAWS = 2048
 _MAX_DRAWS = 65_536
 # The most steps, or runs of steps, whose losses are held at once.
 _BLOCK = 4096
+# The in-model loss is evaluated at this many knots, or at as many as cost this many rows.
 _FEWEST_KNOTS = 8
 _KNOT_ROWS = 20_000
 # A mean rests on a few draws if fewer than this, in effect, make up its spread. Of 256 draws, a
 # normal loss has about 160, a squared error 100, and a lognormal one with a log sd of 3 about 10.
 _FEW_DRAWS = 16
+# With fewer draws than this for each control variate, fitting them adds more noise than it removes.
+# The ridge only keeps the fit defined when a control never varies.
+_DRAWS_PER_CONTROL, _RIDGE = 12, 1e-9
+# A predictive density needs this many effective draws, for an error of about a tenth of a nat.
+_PREDICTIVE_DRAWS = 100
+# More draws are made only if they are wanted by this factor, since each call has a fixed cost.
+_WORTH_DRAWING = 1.2
 
 
 class Pass(NamedTuple):
@@ -63,11 +73,11 @@ def _controlled(kept: np.ndarray, run: Run) -> np.ndarray:
     of the noise in a posterior mean.
     """
     count, size = run.z.shape
-    if run.controls is None or count < 12 * size:
+    if run.controls is None or count < _DRAWS_PER_CONTROL * size:
         return kept
     controls = np.column_stack([np.ones(count), run.controls])
     moments = (kept[:, None] * controls.T) @ controls
-    inverse = np.linalg.inv(moments + 1e-9 * np.eye(size + 1))
+    inverse = np.linalg.inv(moments + _RIDGE * np.eye(size + 1))
     return kept * (inverse[:, 0] @ controls.T)
 
 
@@ -101,6 +111,7 @@ class Scorer:
     min_draws: int = 256
 
     def __reduce__(self) -> tuple[type, tuple[Problem, str, int, float, int]]:
+        # The cached functions do not pickle, so another process makes its own.
         return Scorer, (self.problem, self.variant, self.start, self.nat, self.min_draws)
 
     @cached_property
@@ -172,18 +183,20 @@ class Scorer:
 
     def _wanted_draws(self, run: Run, losses: np.ndarray, length: int, scored: int) -> int:
         """How many draws a segment of `length` steps deserves. Errors of short ones average out."""
-        independent_batches = 4 * _BATCHES * run.autocorrelation_time
-        wanted = max(
-            _PASS_DRAWS * length / scored, min(independent_batches, 64 * length, _PASS_DRAWS)
-        )
+        # The jackknife's batches must each span a few autocorrelation times.
+        for_batches = min(4 * _BATCHES * run.autocorrelation_time, 64 * length, _PASS_DRAWS)
+        wanted = max(_PASS_DRAWS * length / scored, for_batches)
         if self.variant == "predictive":
             # Early on, few draws from a vague posterior come near the next row.
-            useful = effective_size(relative_weights(-losses[:, 0]))
-            wanted = max(wanted, min(len(losses) * 100 / max(float(useful), 1), _MAX_DRAWS))
+            useful = max(float(effective_size(relative_weights(-losses[:, 0]))), 1)
+            wanted = max(wanted, min(len(losses) * _PREDICTIVE_DRAWS / useful, _MAX_DRAWS))
         return int(wanted)
 
     def _segment(self, one: Pass, done: int, chain: Follower) -> tuple[np.ndarray, Costs]:
-        """The costs that draws after `done` steps can reach, and those draws' weights after."""
+        """Score the steps after `done` for as far as reweighting the chain's draws can reach.
+
+        Returns the draws' importance weights after the last of those steps, and the steps' costs.
+        """
         total = one.steps.shape[0]
         ahead = one.steps[done : min(done + max(done, 32), total)]
         # On large data the reach is found to the nearest run of steps.
@@ -191,7 +204,7 @@ class Scorer:
         stride = -(-count // _BLOCK)
         runs = membership(np.arange(count) // stride, np.ones(count), -(-count // stride)) @ ahead
         terms, wanted = np.zeros((0, runs.shape[0])), self.min_draws
-        while wanted > 1.2 * len(terms):
+        while wanted > _WORTH_DRAWING * len(terms):
             run = chain.draw(wanted - len(terms))
             terms = np.vstack([terms, self._losses(run.z[len(terms) :], runs)])
             weights = relative_weights(-one.eta * np.cumsum(np.pad(terms, [(0, 0), (1, 0)]), 1))
@@ -205,6 +218,8 @@ class Scorer:
 
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
+        """The cost of each step of one pass, from `start` on."""
+
         def posterior_after(steps: int) -> Weighting:
             return Weighting(one.eta * one.steps[:steps].sum(0))
 
@@ -224,6 +239,7 @@ class Scorer:
 def checked_scorer(
     problem: Problem, steps: sparse.csr_array, variant: str, start: int, verb: str
 ) -> Scorer:
+    """A scorer for these steps, unless `verb` could not predict them one from another."""
     if start >= steps.shape[0]:
         raise ValueError(
             f"{verb} leaves the first {start} {problem.design.unit} unscored, but there are only "

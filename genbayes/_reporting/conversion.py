@@ -47,14 +47,11 @@ class Export:
         self.shapes = {name: x.shape[2:] for name, x in record.samples.items()}
         self.shapes |= {name: x.shape for name, x in observed.items()}
         self.variables, self.axes = exported_names(record, self.shapes)
+        self.sample_coords = dict(zip(SAMPLE_DIMS, map(np.arange, record.shape), strict=True))
 
     def _coords(self, site: str) -> dict[str, np.ndarray]:
         axes = zip(self.axes[site], self.record.dims[site], self.shapes[site], strict=True)
         return {name: self.record.coords.get(axis, np.arange(size)) for name, axis, size in axes}
-
-    def _sample_coords(self) -> dict[str, np.ndarray]:
-        sizes = self.record.shape
-        return dict(zip(SAMPLE_DIMS, map(np.arange, sizes), strict=True))
 
     def _dataset(self, arrays: dict[str, np.ndarray], leading: dict[str, np.ndarray]) -> xr.Dataset:
         variables = {self.variables[n]: ([*leading, *self.axes[n]], x) for n, x in arrays.items()}
@@ -62,13 +59,12 @@ class Export:
         return xr.Dataset(variables, leading | coords)
 
     def groups(self) -> dict[str, xr.Dataset]:
-        record, leading = self.record, self._sample_coords()
+        record, leading = self.record, self.sample_coords
         posterior = self._dataset(record.samples, leading)
+        statistics = {name: (SAMPLE_DIMS, x) for name, x in record.statistics.items()}
         return {
             "posterior": posterior.assign_attrs(inference_library="genbayes", eta=record.eta),
-            "sample_stats": xr.Dataset(
-                {n: (SAMPLE_DIMS, x) for n, x in record.statistics.items()}, leading
-            ),
+            "sample_stats": xr.Dataset(statistics, leading),
             **({"observed_data": self._dataset(self.observed, {})} if self.observed else {}),
         }
 
@@ -87,20 +83,16 @@ class Export:
                 f"{MAX_STORED_VALUES:,} pointwise values. Use gb.loo(fit), which streams them."
             )
         losses = np.concatenate(list(target.terms(z))).reshape(*posterior.draws.z.shape[:2], -1)
-        is_bayes = (
-            target.is_likelihood and self.record.eta == 1 and posterior.weighting.adjustment is None
-        )
-        is_right = is_bayes and design.is_plain and not target.is_scaled
+        is_bayes = self.record.eta == 1 and posterior.weighting.adjustment is None
+        is_right = is_bayes and target.is_likelihood and design.is_plain and not target.is_scaled
         group, sign = ("log_likelihood", -1) if is_right else ("loss", 1)
 
         blocks, variables = posterior.row_blocks(), {}
         joined = {rows: "+".join(self.variables.get(n, n) for n in s) for rows, s in blocks.items()}
         for rows, name in distinct(joined).items():
             axis = self._row_axis(blocks[rows], len(rows)) or {f"{name}_row": np.arange(len(rows))}
-            values = losses[..., rows.start : rows.stop]
-            array = xr.DataArray(
-                sign * values, coords := self._sample_coords() | axis, list(coords)
-            )
+            coords = self.sample_coords | axis
+            array = xr.DataArray(sign * losses[..., rows.start : rows.stop], coords, list(coords))
             kept = design.counts[rows.start : rows.stop] > 0
             variables[name] = array if kept.all() else array[..., kept]
         return {group: xr.Dataset(variables)}

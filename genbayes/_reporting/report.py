@@ -7,13 +7,14 @@ import io
 import warnings
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from genbayes._checks import convergence
+from genbayes._checks.convergence import MAX_R_HAT, MIN_ESS
 from genbayes._checks.findings import Findings
 from genbayes._checks.power_scaling import SENSITIVE
 from genbayes._reporting import wording
@@ -22,7 +23,6 @@ from genbayes._reporting.ordering import most_sensitive, worst_first
 
 if TYPE_CHECKING:
     from jinja2 import Environment
-    from matplotlib.figure import Figure
 
 _WORST_ESTIMATES = 20
 _SCALAR_ESTIMATES = 10
@@ -47,7 +47,7 @@ def _number(value: float, pattern: str = "{:.4g}") -> str:
 
 
 def _precision(sd: float) -> str:
-    """A format for an estimate that keeps the digits down to the third of its sd."""
+    """A format that shows an estimate down to the third significant digit of its sd."""
     if not 1e-5 < sd < 1e7:
         return "{:.6g}"
     return f"{{:.{max(2 - int(np.floor(np.log10(sd))), 0)}f}}"
@@ -65,15 +65,11 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "precision": _precision, "counted": wording.counted}
-    environment.globals |= {
-        "MAX_R_HAT": convergence.MAX_R_HAT,
-        "MIN_ESS": convergence.MIN_ESS,
-        "SENSITIVE": SENSITIVE,
-    }
+    environment.globals |= {"MAX_R_HAT": MAX_R_HAT, "MIN_ESS": MIN_ESS, "SENSITIVE": SENSITIVE}
     return environment
 
 
-def _image(draw: Callable[[Findings], Figure], findings: Findings) -> str | None:
+def _image(draw: Callable[[Findings], canvas.Figure], findings: Findings) -> str | None:
     """The figure as a data URL, or None if it does not apply. In an `img`, SVG can run nothing."""
     import matplotlib.pyplot as plt
 
@@ -108,41 +104,33 @@ def _overview(findings: Findings) -> dict[str, Any]:
     }
 
 
-def _predictive_table(replicates: xr.Dataset) -> list[dict[str, Any]]:
-    rows = []
-    for site, by_site in zip(replicates["site"].values, replicates["value"].values, strict=True):
-        for statistic, values in zip(replicates["statistic"].values, by_site.T, strict=True):
-            low, high = np.quantile(values[1:], [0.025, 0.975], method="inverted_cdf")
-            rows.append(
-                {"site": site, "name": statistic, "observed": values[0], "low": low, "high": high}
-            )
-    return rows
+def _predictive_table(replicates: xr.Dataset) -> list[tuple[Any, ...]]:
+    """Each site and statistic, with its observed value and the 95% range of its simulated ones."""
+    values = replicates["value"].values
+    low, high = np.quantile(values[:, 1:], [0.025, 0.975], axis=1, method="inverted_cdf")
+    labels = product(replicates["site"].values, replicates["statistic"].values)
+    return list(zip(labels, values[:, 0].flat, low.flat, high.flat, strict=True))
 
 
 def page(findings: Findings) -> str:
-    record = findings.record
+    record, check = findings.record, findings.check
     images = {draw.__name__: _image(draw, findings) for draw in _FIGURES}
-    scaled, replicates = findings.check("power_scaling"), findings.check("replicates")
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            **_overview(findings),
-            record=record,
-            explanation=record.selector._explanation(record.selection),
-            chart=record.selector._chart(record.eta, record.selection),
-            images=images,
-            most_listed=_LISTED_ESTIMATES,
-            health=findings.health,
-            table=findings.table,
-            sensitive=most_sensitive(scaled) if images["sensitivity"] else None,
-            influence=findings.check("influence"),
-            replicates=replicates,
-            predicted=_predictive_table(replicates) if images["predictive"] else None,
-            most_rows=_SHOWN_ROWS,
-            versions=findings.source.versions,
-        )
-    )
+    details = {
+        "record": record,
+        "explanation": record.selector._explanation(record.selection),
+        "chart": record.selector._chart(record.eta, record.selection),
+        "images": images,
+        "most_listed": _LISTED_ESTIMATES,
+        "most_rows": _SHOWN_ROWS,
+        "health": findings.health,
+        "table": findings.table,
+        "sensitive": images["sensitivity"] and most_sensitive(check("power_scaling")),
+        "influence": check("influence"),
+        "replicates": check("replicates"),
+        "predicted": images["predictive"] and _predictive_table(check("replicates")),
+        "versions": findings.source.versions,
+    }
+    return _templates().get_template("report.html").render(_overview(findings) | details)
 
 
 def notebook_display(findings: Findings) -> str:

@@ -19,6 +19,7 @@ class Options(NamedTuple):
 
 
 def engine_for(starts: Starts, workers: Workers, options: Options) -> Engine:
+    """The engine that will sample this target, once the user's options have been checked."""
     accept_prob, depth, is_dense = options
     check_count("max_tree_depth", depth, 1, 20)
     if not (accept_prob is None or 0 < accept_prob < 1):

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from genbayes._model.target import Target, Weighting
+from genbayes._sampling import transport  # noqa: F401 - lets an engine's target be pickled
+from genbayes._sampling.search.convergence import TINY
 from genbayes._sampling.search.modes import Mode
 from genbayes._sampling.search.starts import Starts
 from genbayes._sampling.workers import Workers
@@ -64,7 +66,7 @@ class Run(NamedTuple):
 def autocorrelation_time(series: np.ndarray) -> float:
     """The autocorrelation time of the slowest column, from its first autocorrelation."""
     series = series - series.mean(0)
-    rho = np.max(np.sum(series[1:] * series[:-1], 0) / (np.sum(series**2, 0) + 1e-300))
+    rho = np.max(np.sum(series[1:] * series[:-1], 0) / (np.sum(series**2, 0) + TINY))
     return (1 + rho) / (1 - rho)
 
 
@@ -105,6 +107,7 @@ class Engine(ABC):
         return self.sample(weighting, rng, **options)
 
     def follow(self, weighting: Weighting, rng: np.random.Generator) -> "Follower":
+        """A chain that starts at this posterior, and can then be moved on to others."""
         return Follower(self, weighting, rng)
 
     def compile_ahead(self) -> None:  # noqa: B027

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-# Each width is compiled apart, so there are only two.
+# The sizes of a batch. Each needs a compilation of its own, so there are only two.
 _FEW, _MANY = 4, 32
 
 Batched = Callable[[Hashable, list[Any], int], list[Any]]
@@ -63,5 +63,8 @@ class Lockstep:
 
 
 def for_tasks(count: int) -> Lockstep | None:
-    """On a CPU, threads are faster: in a batch, every chain waits for the longest trajectory."""
+    """A way to batch `count` tasks on an accelerator, or None on a CPU.
+
+    On a CPU threads are faster, because in a batch every chain waits for the longest trajectory.
+    """
     return None if jax.default_backend() == "cpu" else Lockstep(count)

@@ -11,8 +11,6 @@ import pickle
 import re
 import threading
 from collections.abc import Iterator, MappingView
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
@@ -26,6 +24,7 @@ from numpyro.distributions import Distribution
 from genbayes._model.building import build_target
 from genbayes._model.target import Target
 from genbayes._sampling import model_globals
+from genbayes._sampling.workers import current_channel
 
 # Machines round differently, by far less than this.
 _CALLBACK_TOLERANCE = 1e-9
@@ -38,12 +37,11 @@ _CAUSES = (
     "model, and give the workers the same settings and versions; or leave executor out."
 )
 
-_is_in_task = ContextVar("is_in_task", default=False)
 # Globals are shared by all of a worker's threads.
 _arrival_lock = threading.RLock()
 
 
-class _Evidence(NamedTuple):
+class _Signature(NamedTuple):
     """A digest of the traced code, and its values at one point if it calls back into Python."""
 
     digest: str
@@ -51,13 +49,16 @@ class _Evidence(NamedTuple):
 
 
 class _Parcel(NamedTuple):
-    """`packed` holds the call and its arrays. `code` is left to the executor's own pickler."""
+    """A target on its way to another process.
+
+    `packed` holds the call and its arrays. `code` is left to the executor's own pickler.
+    """
 
     packed: bytes
     code: list[Any]
     globals: model_globals.Snapshot
     validates: bool
-    evidence: _Evidence
+    signature: _Signature
 
 
 class _Packer(pickle.Pickler):
@@ -85,7 +86,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _words(item: Any) -> Iterator[str]:
-    """A fingerprint as text that is the same in every process."""
+    """The parts of a program's key, as text that is the same in every process."""
     if isinstance(item, tuple | list):
         yield f"{len(item)} parts"
         for part in item:
@@ -100,31 +101,32 @@ def _words(item: Any) -> Iterator[str]:
         yield _INCIDENTAL.sub("", repr(item))
 
 
-def _evidence_of(target: Target) -> _Evidence:
+def _signature_of(target: Target) -> _Signature:
     words = list(_words(target.traced.program._key))
     values = np.zeros(0)
     if "pure_callback" in words:
         # The code does not show what a callback computes. Any point with no symmetry serves.
         z = np.cos(1.0 + np.arange(target.size))
         values = np.hstack([target.entry(name, z) for name in ("log_prior", "terms")])
-    return _Evidence(hashlib.sha256("\n".join(words).encode()).hexdigest(), values)
+    return _Signature(hashlib.sha256("\n".join(words).encode()).hexdigest(), values)
 
 
-_evidence: WeakKeyDictionary[Target, _Evidence] = WeakKeyDictionary()
+_signatures: WeakKeyDictionary[Target, _Signature] = WeakKeyDictionary()
 
 
 def _pack(target: Target) -> _Parcel:
     file = io.BytesIO()
     code: list[Any] = []
     with jax.enable_x64():
-        if target not in _evidence:
-            _evidence[target] = _evidence_of(target)
+        if target not in _signatures:
+            _signatures[target] = _signature_of(target)
         _Packer(file, code).dump((target.call, target.traced.constants, target.traced.replaceable))
         values = model_globals.snapshot(target.call)
-    return _Parcel(file.getvalue(), code, values, Distribution._validate_args, _evidence[target])
+    return _Parcel(file.getvalue(), code, values, Distribution._validate_args, _signatures[target])
 
 
-def _trace_again(call: Any, constants: list[Any], replaceable: Any, sent: _Evidence) -> Target:
+def _trace_again(call: Any, constants: list[Any], replaceable: Any, sent: _Signature) -> Target:
+    """The target traced in this process with the caller's arrays, if its code is the same."""
     try:
         target = build_target(call)
     except Exception as error:
@@ -135,7 +137,7 @@ def _trace_again(call: Any, constants: list[Any], replaceable: Any, sent: _Evide
     if list(map(np.shape, constants)) == list(map(np.shape, target.traced.constants)):
         traced = replace(target.traced, constants=constants, replaceable=replaceable)
         target = replace(target, traced=traced)
-        found = _evidence_of(target)
+        found = _signature_of(target)
         if found.digest == sent.digest and np.allclose(
             found.values, sent.values, _CALLBACK_TOLERANCE, 0, equal_nan=True
         ):
@@ -147,10 +149,11 @@ def _unpack(parcel: _Parcel) -> Target:
     with jax.enable_x64(), numpyro.validation_enabled(parcel.validates):
         call, constants, replaceable = _Unpacker(parcel).load()
         with model_globals.adopt(call, parcel.globals) as undo:
-            if _is_in_task.get():
-                # Callbacks and custom derivatives read globals later, in other tasks' threads too.
+            if current_channel.get() is not None:
+                # In a task the caller's globals stay set, because callbacks and custom derivatives
+                # read them later, in other tasks' threads too.
                 undo.pop_all()
-            return _trace_again(call, constants, replaceable, parcel.evidence)
+            return _trace_again(call, constants, replaceable, parcel.signature)
 
 
 class _Received(Target):
@@ -174,16 +177,6 @@ class _Received(Target):
                     object.__setattr__(self, "__dict__", state)
                     object.__setattr__(self, "__class__", Target)
         return object.__getattribute__(self, name)
-
-
-@contextmanager
-def in_task() -> Iterator[None]:
-    """Let a target that arrived with a task leave the caller's globals set in this process."""
-    token = _is_in_task.set(True)
-    try:
-        yield
-    finally:
-        _is_in_task.reset(token)
 
 
 copyreg.pickle(Target, lambda target: (_Received, (_pack(target),)))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from genbayes._sampling import lockstep, transport
+from genbayes._sampling import lockstep
 from genbayes._sampling.lockstep import Lockstep
 from genbayes._sampling.numerics import numerics
 
@@ -37,7 +37,10 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass
 class Channel:
-    """What a task shares with the thread that waits for it. In another process, its origin."""
+    """What a task shares with the thread that waits for it.
+
+    Only `origin` reaches another process, where it shows whether that process was forked.
+    """
 
     stop: threading.Event = field(default_factory=threading.Event)
     on_steps: Callable[[int], Any] | None = None
@@ -57,7 +60,7 @@ class Channel:
             raise Interrupted
 
 
-current_channel: ContextVar[Channel | None] = ContextVar("link", default=None)
+current_channel: ContextVar[Channel | None] = ContextVar("current_channel", default=None)
 _background = ThreadPoolExecutor(1)
 
 
@@ -67,7 +70,7 @@ def _run(task: Callable[[Item], Result], item: Item, channel: Channel) -> Result
         raise ValueError(_FORKED)
     token = current_channel.set(channel)
     try:
-        with numerics(), transport.in_task():
+        with numerics():
             return task(item)
     finally:
         current_channel.reset(token)
@@ -116,18 +119,16 @@ class Workers:
         """
         if current_channel.get() is not None:
             return [task(item) for item in items]
-        batch = lockstep.for_tasks(len(items)) if self.executor is None else None
-        threads = ThreadPoolExecutor(
-            batch.width if batch else len(items) if on_steps else os.cpu_count()
-        )
-        stop = threading.Event()
-        channels = [Channel(stop, on_steps, batch) for _ in items]
+        shared = lockstep.for_tasks(len(items)) if self.executor is None else None
+        width = shared.width if shared else len(items) if on_steps else os.cpu_count()
+        threads, stop = ThreadPoolExecutor(width), threading.Event()
+        channels = [Channel(stop, on_steps, shared) for _ in items]
         futures: list[Future[Result]] = []
 
         def ended(_: Future[Result]) -> None:
             bar.update()
-            if batch:
-                batch.expect_fewer(1)
+            if shared:
+                shared.expect_fewer(1)
 
         with self.bar(label, len(items)) as bar:
             try:
@@ -141,8 +142,8 @@ class Workers:
                 stop.set()
                 for future in futures:
                     future.cancel()
-                if batch:
-                    batch.expect_fewer(len(items) - len(futures))
+                if shared:
+                    shared.expect_fewer(len(items) - len(futures))
                 threads.shutdown(wait=False)
 
 

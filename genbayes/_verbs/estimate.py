@@ -81,29 +81,26 @@ def estimate(
     mean       2.0    0.57735
     """
     rng = np.random.default_rng(seed_of(rng_key))
-    request = Request(
-        model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy
-    )
-    problem = minimisation_of(request, rng)
+    given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
+    problem = minimisation_of(given, rng)
     target = problem.target
     information = godambe(problem, identification_of(problem), rng)
     require_full_rank(problem, information.whitened)
 
     # The delta method, by central differences along a square root of the covariance.
     z, size = information.z, target.size
-    root = information.root @ np.linalg.cholesky(information.whitened)
-    steps = fine_step(z, root) * root.T
+    cov_root = information.cov_root @ np.linalg.cholesky(information.whitened)
+    steps = fine_step(z, cov_root) * cov_root.T
     values = target.constrain(np.vstack([z, z + steps, z - steps]))
     # Rounding changes the steps, so the differences are divided by the steps that were taken.
-    per_step = np.linalg.inv(((z + steps) - (z - steps)) @ inverse_of(root).T)
+    per_step = np.linalg.inv(((z + steps) - (z - steps)) @ inverse_of(cov_root).T)
     slopes = {
         name: np.tensordot(per_step, np.subtract(x[1 : size + 1], x[size + 1 :], dtype=float), 1)
         for name, x in values.items()
     }
-    own_scale = [
-        (slopes[site.name].reshape(size, -1).T, root[site.span]) for site in target.latents
-    ]
-    inverse = inverse_of(np.vstack([a if a.shape == b.shape else b for a, b in own_scale]))
+    # A site with more entries than coordinates, such as a simplex, stays unconstrained.
+    by_site = [(slopes[s.name].reshape(size, -1).T, cov_root[s.span]) for s in target.latents]
+    inverse = inverse_of(np.vstack([a if a.shape == b.shape else b for a, b in by_site]))
     return Estimate(
         params={name: x[0] for name, x in values.items()},
         std_errors={name: np.linalg.norm(slope, axis=0) for name, slope in slopes.items()},

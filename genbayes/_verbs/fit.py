@@ -113,14 +113,10 @@ def fit(
     check_count("num_chains", num_chains, 1, 1024)
     seed = seed_of(rng_key)
     starting, choosing, sampling = np.random.default_rng(seed).spawn(3)
-    request = Request(
-        model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy
-    )
-    workers, options = (
-        Workers(executor, progress_bar),
-        Options(target_accept_prob, max_tree_depth, dense_mass),
-    )
-    problem = problem_of(request, starting, workers, options, num_chains, num_samples)
+    given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
+    workers = Workers(executor, progress_bar)
+    options = Options(target_accept_prob, max_tree_depth, dense_mass)
+    problem = problem_of(given, starting, workers, options, num_chains, num_samples)
     target = problem.target
     axes = axis_names(target, dims or {}, coords or {})
     labels = axis_labels(axes, coords or {})

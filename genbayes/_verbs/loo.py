@@ -9,11 +9,10 @@ import pandas as pd
 
 from genbayes._checks.comparability import require_comparable
 from genbayes._checks.leave_out import held_out_losses
+from genbayes._checks.record import FEWEST_DRAWS
 from genbayes._fit import Fit, require_fit
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import seed_of
-
-_FEWEST_DRAWS = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,15 +71,16 @@ def loo(fit: Fit, *, rng_key: Any = 0) -> Loo:
     """
     posterior = require_fit(fit)._posterior
     problem, z = posterior.problem, posterior.draws.flat
-    if len(z) < _FEWEST_DRAWS:
+    if len(z) < FEWEST_DRAWS:
         raise ValueError(
-            f"loo needs at least {_FEWEST_DRAWS} draws, not {len(z)}. Raise num_samples."
+            f"loo needs at least {FEWEST_DRAWS} draws, not {len(z)}. Raise num_samples."
         )
     problem.require_separate_rows("leave-one-out")
     folds = problem.design.folds(lambda: problem.target.row_gradients(z.mean(0)))
-    found = held_out_losses(posterior, folds, np.random.default_rng(seed_of(rng_key)))
-    se = problem.design.standard_error(found.losses) if problem.design.num_units > 1 else np.nan
-    return Loo(float(folds.repeats @ found.losses), se, *found, str(problem.design))
+    rng, design = np.random.default_rng(seed_of(rng_key)), problem.design
+    losses, pareto_k, refitted = held_out_losses(posterior, folds, rng)
+    se = design.standard_error(losses) if design.num_units > 1 else np.nan
+    return Loo(float(folds.repeats @ losses), se, losses, pareto_k, refitted, str(design))
 
 
 @numerics()

@@ -26,6 +26,7 @@ from genbayes._sampling.search.starts import Starts
 from genbayes._sampling.workers import Workers
 
 MAX_PARAMETERS = 250_000
+# The number of random points that are tried before a model is refused as nowhere finite.
 _TRIES = 100
 # Even a single chain is preceded by this many descents, so that a second mode can show.
 _FEWEST_STARTS = 4
@@ -59,31 +60,31 @@ def _traced(request: Request, num_draws: int) -> Target:
     return target
 
 
-def _prior_draws(target: Target, rng: np.random.Generator) -> np.ndarray:
-    return strategy_points(target, init_to_sample, random_keys(rng, _TRIES))
-
-
 def _checked(
     target: Target, request: Request, rng: np.random.Generator, num_starts: int
 ) -> Minimisation:
     """Find places to start, and refuse a model that cannot be evaluated or followed from them."""
+
+    def points_of(init: Callable[..., Any]) -> np.ndarray:
+        return strategy_points(target, init, random_keys(rng, _TRIES))
+
     candidates = rng.uniform(-2, 2, (_TRIES, target.size))
     # Large covariates can overflow at all of these points, so the later ones close in on 0.
     candidates *= np.minimum(1, np.geomspace(1e4, 1e-16, _TRIES))[:, None]
-    probes = candidates[::10]
-    if request.init_strategy is not None:
-        candidates = strategy_points(target, request.init_strategy, random_keys(rng, _TRIES))
+    probes, strategy = candidates[::10], request.init_strategy
+    if strategy is not None:
+        candidates = points_of(strategy)
     check_ranges(target.traced, candidates[0])
-    is_default = request.init_strategy is None
-    fallback = partial(_prior_draws, target, rng) if is_default else tuple
+    fallback = partial(points_of, init_to_sample) if strategy is None else tuple
     starts = usable_starts(target, candidates, num_starts, fallback)
     design = design_of(target, request.dependence, request.counts, starts[0])
-    guesses = find_guesses(target, design.counts, starts[0]) if is_default else ()
+    guesses = find_guesses(target, design.counts, starts[0]) if strategy is None else ()
     check_gradients(target, np.vstack([starts, *guesses, probes]))
     return Minimisation(Starts(target, starts, guesses), design)
 
 
 def minimisation_of(request: Request, rng: np.random.Generator) -> Minimisation:
+    """The checked loss of a user's model, with no engine to sample it."""
     return _checked(_traced(request, 0), request, rng, _FEWEST_STARTS)
 
 
@@ -95,6 +96,7 @@ def problem_of(
     num_chains: int,
     num_samples: int,
 ) -> Problem:
+    """The checked loss of a user's model, with an engine that compiles during the checks."""
     target = _traced(request, num_chains * num_samples)
     engine = engine_for(Starts(target, np.zeros((1, target.size))), workers, options)
     if workers.executor is None:

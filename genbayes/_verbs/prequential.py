@@ -130,10 +130,8 @@ def prequential(
         )
     check_count("num_samples", num_samples, 64, 100_000)
     rng = np.random.default_rng(seed_of(rng_key))
-    request = Request(
-        model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy
-    )
-    problem = problem_of(request, rng, Workers(None, progress_bar), Options(), 1, num_samples)
+    given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
+    problem = problem_of(given, rng, Workers(None, progress_bar), Options(), 1, num_samples)
     target = problem.target
     variants = ("predictive",) * target.is_likelihood + ("randomized", "in-model")
     variant = variants[0] if variant is None else variant

@@ -211,10 +211,10 @@ def test_a_chain_that_sticks_starts_afresh(monkeypatch):
     warm, calls = Nuts.warm, itertools.count()
 
     def mistuned(self, *args):
-        ensemble = warm(self, *args)
+        group = warm(self, *args)
         if (step := {1: 1e-9, 3: 1e3}.get(next(calls))) is None:
-            return ensemble
-        return ensemble._replace(chains=[ensemble.chains[0]._replace(step_size=step)])
+            return group
+        return group._replace(chains=[group.chains[0]._replace(step_size=step)])
 
     monkeypatch.setattr(Nuts, "warm", mistuned)
     found = fit(toy, Y, eta=gb.SafeBayes([1], start=1, shuffles=0), num_samples=1).selection

@@ -20,9 +20,9 @@ def batched(monkeypatch):
     def turn_on():
         sizes, call_batch = [], kernel.Kernel._call_batch
 
-        def counting(self, kind, lanes, width):
-            sizes.append(len(lanes))
-            return call_batch(self, kind, lanes, width)
+        def counting(self, kind, calls, width):
+            sizes.append(len(calls))
+            return call_batch(self, kind, calls, width)
 
         monkeypatch.setattr(lockstep, "for_tasks", lockstep.Lockstep)
         monkeypatch.setattr(lockstep, "_MANY", 6)

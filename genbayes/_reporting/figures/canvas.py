@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 BLUE, ORANGE, GREY = "#1f6fb2", "#c8500a", "#777777"
 # Narrow enough that the text is still legible when the report is read on a phone.
 _WIDTH = 6.0
-_PANEL_HEIGHT = 1.9
+PANEL_HEIGHT = 1.9
 _LONGEST_LABEL = 32
-_MOST_PANELS = 40
+_MOST_PANELS, MOST_LINES = 40, 20
+
+# The sites or entries that a user asks to see, or None for the default.
+Names = str | Iterable[str] | None
 
 
 class NotApplicable(ValueError):
@@ -42,7 +45,7 @@ def literal(name: Any) -> str:
     return text.replace("$", r"\$")
 
 
-def chosen(ranked: Sequence[str], parameters: str | Iterable[str] | None, most: int) -> list[str]:
+def chosen(ranked: Sequence[str], parameters: Names, most: int) -> list[str]:
     """The labels that the user named, singly or by site, or else the first of `ranked`."""
     if parameters is None:
         return list(ranked[:most])
@@ -70,33 +73,24 @@ def _tidy(figure: Figure) -> None:
         axes.spines[["top", "right"]].set_visible(False)
 
 
-def single(height: float = 3.0) -> tuple[Figure, Axes]:
+def subplots(height: float = 3, rows: int = 1, cols: int = 1, **options: Any) -> tuple[Figure, Any]:
+    """A figure of the usual width, and its axes, as from `plt.subplots`."""
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(**_options(height))
-    _tidy(figure)
-    return figure, axes
-
-
-def paired(rows: int) -> tuple[Figure, np.ndarray]:
-    """Two panels in each row, on one vertical scale."""
-    import matplotlib.pyplot as plt
-
-    options = _options(0.6 + 0.75 * _PANEL_HEIGHT * rows)
-    figure, axes = plt.subplots(rows, 2, sharex=True, sharey="row", squeeze=False, **options)
+    figure, axes = plt.subplots(rows, cols, **_options(height), **options)
     _tidy(figure)
     return figure, axes
 
 
 def listed(labels: Sequence[str]) -> tuple[Figure, Axes]:
     """A panel with a line for each label, the first at the top and at height 0."""
-    figure, axes = single(1.1 + 0.24 * len(labels))
+    figure, axes = subplots(1.1 + 0.24 * len(labels))
     axes.set_yticks(range(len(labels)), map(literal, labels))
     axes.set_ylim(len(labels) - 0.3, -0.7)
     return figure, axes
 
 
-def plain_log_scale(axes: Axes) -> None:
+def plain_log_axis(axes: Axes) -> None:
     """A logarithmic x axis, marked with ordinary numbers however short its range is."""
     from matplotlib.ticker import LogLocator, NullLocator
 
@@ -116,9 +110,10 @@ def legend(axes: Axes, lines: list[Any], names: Iterable[Any]) -> None:
 
 
 def by_arviz(plot: str, groups: dict[str, xr.Dataset], panels: int, **options: Any) -> Figure:
+    """The figure that ArviZ's function `plot` draws, with room for `panels` in two columns."""
     import arviz_plots
 
-    layout = _options(0.5 + _PANEL_HEIGHT * -(-panels // 2))
+    layout = _options(0.5 + PANEL_HEIGHT * -(-panels // 2))
     with warnings.catch_warnings():
         # ArviZ 1.3 calls methods that xarray has since deprecated, which a user cannot mend.
         warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_")

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import chdtri
 
 from genbayes._checks.findings import Findings
-from genbayes._checks.power_scaling import FEWEST_DRAWS
+from genbayes._checks.record import FEWEST_DRAWS
 from genbayes._checks.width import NARROW_RATIO, WIDE_RATIO
 from genbayes._reporting.figures import canvas
 from genbayes._reporting.names import SAMPLE_DIMS
 from genbayes._reporting.ordering import furthest_from_one, most_sensitive
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_LINES = 20
 _NAMED_ROWS = 3
 _REPLICATES_SHOWN = 40
 
@@ -28,7 +22,7 @@ def _require_total_draws(findings: Findings) -> None:
     canvas.require_draws(findings, -(-FEWEST_DRAWS // findings.record.shape[0]))
 
 
-def width(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+def width(findings: Findings, parameters: canvas.Names = None) -> canvas.Figure:
     _require_total_draws(findings)
     if not (found := findings.check("width")):
         raise canvas.NotApplicable("Rows that read each other have no sampling spread to compare.")
@@ -36,7 +30,7 @@ def width(findings: Findings, parameters: str | Iterable[str] | None = None) -> 
     ranked = list(furthest_from_one(table["ratio"]).index)
     if not ranked or found.attrs["units"] < 2:
         raise canvas.NotApplicable("The sampling spread needs two independent rows or more.")
-    table = table.loc[canvas.chosen(ranked, parameters, _MOST_LINES)]
+    table = table.loc[canvas.chosen(ranked, parameters, canvas.MOST_LINES)]
     freedom, share = table["effective_units"].clip(lower=1), table["prior_share"]
     low, high = (
         np.sqrt((table["ratio"] ** 2 - share) * freedom / chdtri(freedom, 1 - level) + share)
@@ -50,14 +44,14 @@ def width(findings: Findings, parameters: str | Iterable[str] | None = None) -> 
     axes.hlines(range(len(table)), low, high, colors=list(colours), linewidth=1)
     axes.scatter(table["ratio"], range(len(table)), color=colours, zorder=3)
     axes.set_xlim(min(0.4, table["ratio"].min() / 1.5), max(2.5, table["ratio"].max() * 1.5))
-    canvas.plain_log_scale(axes)
+    canvas.plain_log_axis(axes)
     axes.set_xlabel("sd needed ÷ posterior sd")
     axes.set_title("← too wide", loc="left", fontsize="medium")
     axes.set_title("too narrow →", loc="right", fontsize="medium")
     return figure
 
 
-def sensitivity(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+def sensitivity(findings: Findings, parameters: canvas.Names = None) -> canvas.Figure:
     _require_total_draws(findings)
     scaled = findings.check("power_scaling")
     ranked = list(most_sensitive(scaled).index)
@@ -65,7 +59,8 @@ def sensitivity(findings: Findings, parameters: str | Iterable[str] | None = Non
         raise canvas.NotApplicable("The chains never moved, so their draws cannot be reweighted.")
     labels = canvas.chosen(ranked, parameters, 4)
     # ArviZ's version of this figure neither checks its weights nor takes a flat prior.
-    figure, grid = canvas.paired(len(labels))
+    rows, height = len(labels), 0.6 + 0.75 * canvas.PANEL_HEIGHT * len(labels)
+    figure, grid = canvas.subplots(height, rows, 2, sharex=True, sharey="row", squeeze=False)
     for label, row in zip(labels, grid, strict=True):
         for factor, axes in zip(["data", "prior"], row, strict=True):
             curve = scaled.sel(parameter=label, factor=factor)
@@ -81,11 +76,11 @@ def sensitivity(findings: Findings, parameters: str | Iterable[str] | None = Non
     return figure
 
 
-def influence(findings: Findings) -> Figure:
+def influence(findings: Findings) -> canvas.Figure:
     _require_total_draws(findings)
     rows = findings.check("influence")
     position, size = rows["position"].values, abs(rows["shift"].values)
-    figure, axes = canvas.single(2.6)
+    figure, axes = canvas.subplots(2.6)
     axes.vlines(position, 0, size, color=canvas.BLUE, linewidth=1)
     axes.plot(position[:_NAMED_ROWS], size[:_NAMED_ROWS], "o", color=canvas.BLUE, markersize=4)
     is_joined = bool((rows["row"] != position).any())
@@ -101,7 +96,7 @@ def influence(findings: Findings) -> Figure:
     return figure
 
 
-def predictive(findings: Findings) -> Figure:
+def predictive(findings: Findings) -> canvas.Figure:
     replicates = findings.check("replicates")
     if "quantiles" not in replicates:
         raise canvas.NotApplicable(replicates.attrs["reason"])

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from genbayes._checks.findings import Findings
@@ -13,31 +10,24 @@ from genbayes._reporting.names import SAMPLE_DIMS
 from genbayes._reporting.ordering import worst_first
 from genbayes._sampling.nuts.health import MIN_BFMI, bfmi
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _FEWEST_DRAWS = 50
 _RANKED_DRAWS = 200
 
 
-def _panels(
-    findings: Findings, parameters: str | Iterable[str] | None, most: int
-) -> dict[str, np.ndarray]:
+def _panels(findings: Findings, parameters: canvas.Names, most: int) -> dict[str, np.ndarray]:
+    """The draws of each entry to plot: those named, or else at most `most` that mix worst."""
     canvas.require_draws(findings, _FEWEST_DRAWS)
     labels, draws = findings.record.entries()
     by_label = dict(zip(labels, np.moveaxis(draws, 2, 0), strict=True))
-    table = (
-        findings.table
-        if len(labels) <= most or parameters is not None
-        else worst_first(findings.table)
-    )
+    must_choose = parameters is None and len(labels) > most
+    table = worst_first(findings.table) if must_choose else findings.table
     moving = list(table.index[table["ess_bulk"].notna()])
     if not moving:
         raise canvas.NotApplicable("The chains never moved, so there is no spread to plot.")
     return {label: by_label[label] for label in canvas.chosen(moving, parameters, most)}
 
 
-def estimates(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+def estimates(findings: Findings, parameters: canvas.Names = None) -> canvas.Figure:
     panels = _panels(findings, parameters, 6)
     figure = canvas.by_arviz(
         "plot_dist",
@@ -53,7 +43,7 @@ def estimates(findings: Findings, parameters: str | Iterable[str] | None = None)
     return canvas.name_panels(figure, panels)
 
 
-def ranks(findings: Findings, parameters: str | Iterable[str] | None = None) -> Figure:
+def ranks(findings: Findings, parameters: canvas.Names = None) -> canvas.Figure:
     panels = _panels(findings, parameters, 4)
     chains, draws = findings.record.shape
     if chains < 2:
@@ -69,14 +59,13 @@ def ranks(findings: Findings, parameters: str | Iterable[str] | None = None) -> 
     return canvas.name_panels(figure, panels)
 
 
-def energy(findings: Findings) -> Figure:
+def energy(findings: Findings) -> canvas.Figure:
     canvas.require_draws(findings, _FEWEST_DRAWS)
     if (values := findings.record.statistics.get("energy")) is None:
         raise canvas.NotApplicable("The sampler of this fit has no energy to plot.")
     if not np.isfinite(bfmi(values)).all():
         raise canvas.NotApplicable("A chain's energy never changed, so it has no spread to plot.")
-    statistics = canvas.anonymous([values], SAMPLE_DIMS).rename(panel0="energy")
-    groups = {"sample_stats": statistics}
+    groups = {"sample_stats": canvas.anonymous([values], SAMPLE_DIMS).rename(panel0="energy")}
     figure = canvas.by_arviz("plot_energy", groups, 2, kind="kde", threshold=MIN_BFMI)
     figure.axes[0].set_xlim(left=0)
     figure.axes[0].locator_params(axis="y", integer=True, min_n_ticks=1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +11,16 @@ from genbayes._rates.selector import Chart
 from genbayes._reporting.figures import canvas
 from genbayes._reporting.ordering import furthest_from_one
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_LINES = 20
-# The contest is among the best few rates, which one this many times worse would flatten.
+# A rate this many times worse than the runner-up would flatten the rest, so the axis turns to logs.
 _FLATTENING = 30
 
 
-def _over_rates(chart: Chart, errors: Any, eta: float) -> Figure:
-    figure, axes = canvas.single()
+def _over_rates(chart: Chart, errors: Any, eta: float) -> canvas.Figure:
+    figure, axes = canvas.subplots()
     values = chart.values
     axes.errorbar(values.index, values, 2 * errors, marker="o", markersize=4, color=canvas.BLUE)
     axes.axvline(eta, color=canvas.ORANGE, linestyle="--", label=f"chosen: {eta:.3g}")
-    canvas.plain_log_scale(axes)
+    canvas.plain_log_axis(axes)
     axes.set(xlabel="learning rate η", ylabel=chart.label)
     axes.legend(frameon=False)
     if chart.reference is not None:
@@ -35,19 +31,19 @@ def _over_rates(chart: Chart, errors: Any, eta: float) -> Figure:
     return figure
 
 
-def _by_parameter(chart: Chart, reference: float) -> Figure:
-    shown = reference * furthest_from_one(chart.values / reference)[:_MOST_LINES]
+def _by_parameter(chart: Chart, reference: float) -> canvas.Figure:
+    shown = reference * furthest_from_one(chart.values / reference)[: canvas.MOST_LINES]
     figure, axes = canvas.listed(list(shown.index))
     axes.hlines(range(len(shown)), reference, shown, color=canvas.BLUE, linewidth=1)
     axes.plot(shown, range(len(shown)), "o", color=canvas.BLUE)
     axes.axvline(reference, color=canvas.ORANGE, linestyle="--")
     axes.set_xlim(min(reference / 2, shown.min() / 1.2), max(reference * 2, shown.max() * 1.2))
-    canvas.plain_log_scale(axes)
+    canvas.plain_log_axis(axes)
     axes.set_xlabel(chart.label)
     return figure
 
 
-def selection(findings: Findings) -> Figure:
+def selection(findings: Findings) -> canvas.Figure:
     record = findings.record
     if (chart := record.selector._chart(record.eta, record.selection)) is None:
         raise canvas.NotApplicable(

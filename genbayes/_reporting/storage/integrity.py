@@ -6,7 +6,6 @@ header, so other programs never see it.
 
 import hashlib
 import re
-from typing import BinaryIO
 
 # A root attribute, whose name shows in the raw bytes that the file was given a checksum.
 MARKER = "genbayes_checksum"
@@ -23,14 +22,9 @@ _TEXT_HEAP = re.compile(b"GCOL\1\0\0\0")
 _WORD = 8
 
 
-def _seal_of(image: memoryview) -> bytes:
+def seal_of(image: memoryview) -> bytes:
+    """The checksum to write after these bytes of a netCDF file."""
     return _HEADING + hashlib.sha256(image).hexdigest().encode()
-
-
-def write_sealed(file: BinaryIO, image: memoryview) -> None:
-    """Write the bytes of a netCDF file, and then their checksum."""
-    file.write(image)
-    file.write(_seal_of(image))
 
 
 def _word_at(content: bytes, offset: int) -> int:
@@ -61,7 +55,7 @@ def is_whole(content: bytes) -> bool:
     A file that had one cannot pass for one that had none. With its checksum overwritten it is
     longer than its header says, and with its checksum cut off it still holds the marker.
     """
-    if content.endswith(_seal_of(memoryview(content)[:-_SEAL_LENGTH])):
+    if content.endswith(seal_of(memoryview(content)[:-_SEAL_LENGTH])):
         return True
     return (
         _has_recorded_length(content)

@@ -18,7 +18,7 @@ from genbayes._sampling.choices import engine_named
 
 FORMAT_VERSION = 1
 _PLAIN_FIELDS = ("model", "kind", "rows", "rate", "eta", "seed", "parameters", "notices", "dims")
-_ENGINE: Any = "h5netcdf"
+_BACKEND: Any = "h5netcdf"
 # Seconds reach any date. xarray takes a finer unit for dates that need one.
 _DATES = xr.coders.CFDatetimeCoder(time_unit="s")
 # What the libraries raise on meeting damage in a file that has no checksum.
@@ -26,19 +26,19 @@ _DAMAGE = (OSError, ValueError, LookupError, RuntimeError, TypeError, AttributeE
 
 
 def write(path: Path, findings: Findings) -> None:
-    record, saved = findings.record, findings.source
+    record, source = findings.record, findings.source
     checks = {name: findings.check(name) for name in CHECKS}
-    export = Export(record, saved.observed)
+    export = Export(record, source.observed)
     manifest = {
         **{field: getattr(record, field) for field in _PLAIN_FIELDS},
         # JSON turns the names of sites into text where they are keys, so these must be text too.
         "parameters": list(map(str, record.parameters)),
         "dims": {site: list(map(str, axes)) for site, axes in record.dims.items()},
         "posterior": {site: export.variables[site] for site in record.samples},
-        "observed_data": {site: export.variables[site] for site in saved.observed},
+        "observed_data": {site: export.variables[site] for site in source.observed},
         "notices": findings.notices,
         "engine": record.engine.__name__,
-        "versions": saved.versions,
+        "versions": source.versions,
     }
     root = xr.Dataset(attrs={"genbayes_format": FORMAT_VERSION, "manifest": json.dumps(manifest)})
     root.attrs[integrity.MARKER] = integrity.MARKER_TEXT
@@ -48,9 +48,9 @@ def write(path: Path, findings: Findings) -> None:
     encoding = {"/replicates": {name: {"zlib": True} for name in checks["replicates"]}}
     # HDF5 crashes the interpreter after a failed write, so it never meets the disk.
     image = io.BytesIO()
-    tree.to_netcdf(image, engine=_ENGINE, encoding=encoding)
+    tree.to_netcdf(image, engine=_BACKEND, encoding=encoding)
     with path.open("wb") as file:
-        integrity.write_sealed(file, image.getbuffer())
+        file.writelines([image.getbuffer(), integrity.seal_of(image.getbuffer())])
 
 
 def _unpack(groups: dict[str, xr.Dataset]) -> Findings:
@@ -69,6 +69,7 @@ def _unpack(groups: dict[str, xr.Dataset]) -> Findings:
         **{field: manifest[field] for field in _PLAIN_FIELDS},
         samples={site: array.values for site, array in samples.items()},
         selector=selector_named(manifest["rate"]),
+        # Files from before there was a choice of engines name none.
         engine=engine_named(manifest.get("engine", "Nuts")),
         statistics={str(name): x.values for name, x in groups["sample_stats"].items()},
         selection=groups["selection"],
@@ -101,7 +102,7 @@ def _parse(path: Path) -> xr.DataTree:
     if not integrity.is_whole(content):
         raise refusal
     try:
-        return xr.load_datatree(io.BytesIO(content), engine=_ENGINE, decode_times=_DATES)
+        return xr.load_datatree(io.BytesIO(content), engine=_BACKEND, decode_times=_DATES)
     except _DAMAGE as error:
         raise refusal from error
 

@@ -13,7 +13,7 @@ _STUCK_SHARE = 0.2
 
 
 class ChainGroup(NamedTuple):
-    """Chains that share a scale and a target acceptance rate, and any mode that they began at."""
+    """Chains that share a covariance and a target acceptance rate, and any mode they began at."""
 
     chains: list[Chain]
     cov_root: np.ndarray
@@ -21,17 +21,15 @@ class ChainGroup(NamedTuple):
     mode: Mode | None = None
 
 
-def is_stuck(paths: list[ChainDraws]) -> bool:
+def is_stuck(made: list[ChainDraws]) -> bool:
     """Whether any chain diverges so often that it may have fallen into a pit."""
-    return any(path.statistics["diverging"].mean() > _STUCK_SHARE for path in paths)
+    return any(draws.statistics["diverging"].mean() > _STUCK_SHARE for draws in made)
 
 
-def stack(paths: list[ChainDraws], group: ChainGroup) -> Draws:
-    """The draws of several chains, cut to the length of the shortest."""
-    count, chains = min(len(path.z) for path in paths), [path.end for path in paths]
-    found = {
-        name: np.stack([path.statistics[name][:count] for path in paths]) for name in STATISTICS
-    }
+def stack(made: list[ChainDraws], group: ChainGroup) -> Draws:
+    """The draws of several chains, cut to the length of the shortest, under ArviZ's names."""
+    count, chains = min(len(draws.z) for draws in made), [draws.end for draws in made]
+    found = {name: np.stack([x.statistics[name][:count] for x in made]) for name in STATISTICS}
     statistics = {
         "energy": found["energy"],
         "acceptance_rate": found["accept_prob"],
@@ -40,12 +38,15 @@ def stack(paths: list[ChainDraws], group: ChainGroup) -> Draws:
         "step_size": np.repeat([[chain.step_size] for chain in chains], count, axis=1),
         "lp": -found["potential_energy"],
     }
-    z = np.stack([path.z[:count] for path in paths])
+    z = np.stack([draws.z[:count] for draws in made])
     return Draws(z, statistics, group.cov_root, group.mode, group._replace(chains=chains))
 
 
 def salvage(made: list[ChainDraws | None], group: ChainGroup) -> Draws | None:
-    """The draws of interrupted chains, less any that a small pool had hardly begun."""
-    paths = [path for path in made if path is not None]
-    longest = max((len(path.z) for path in paths), default=0)
-    return stack([p for p in paths if 10 * len(p.z) > longest], group) if longest else None
+    """The draws of interrupted chains, less any chain with under a tenth of the longest's.
+
+    A small pool may hardly have begun some chains, and all are cut to the shortest.
+    """
+    begun = [draws for draws in made if draws is not None]
+    longest = max((len(draws.z) for draws in begun), default=0)
+    return stack([x for x in begun if 10 * len(x.z) > longest], group) if longest else None

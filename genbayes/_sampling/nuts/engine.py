@@ -23,11 +23,13 @@ from genbayes._sampling.workers import Interrupted, in_background
 
 # A dense covariance pays up to the first size, and up to the second if the data are as large.
 MAX_DENSE_SIZE = 400
-MAX_DWARFED_SIZE = 2_000
+MAX_DENSE_ON_LARGE_DATA = 2_000
 # The most parameters for which a user may ask for one.
 MAX_DENSE_MASS = 5_000
 # Away from a mode the widths are rough, so a chain begins with a cautious step.
 _FIRST_STEP = 0.1
+# A steeper slope at a start would give a first width that is lost in rounding.
+_STEEPEST = 1e16
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,15 @@ class Nuts(Engine):
 
     @property
     def _is_dense(self) -> bool:
-        """A dense scale pays if it is small, or no larger than the data that a gradient reads."""
+        """Whether to learn correlations. That pays if the matrix is small beside the data."""
         if self.dense_mass is not None:
             return self.dense_mass
         size, data = self.target.size, self.target.traced.constants
-        is_dwarfed = size <= MAX_DWARFED_SIZE and size**2 <= max(map(np.size, data), default=0)
-        return size <= MAX_DENSE_SIZE or is_dwarfed
+        is_cheap = size <= MAX_DENSE_ON_LARGE_DATA and size**2 <= max(map(np.size, data), default=0)
+        return size <= MAX_DENSE_SIZE or is_cheap
 
     def _as_root(self, matrix: np.ndarray) -> np.ndarray:
+        """A dense or diagonal `cov_root`, converted to the kind that this engine uses."""
         if self._is_dense:
             return np.diag(matrix) if matrix.ndim == 1 else matrix
         return matrix if matrix.ndim == 1 else np.linalg.norm(matrix, axis=1)
@@ -59,7 +62,7 @@ class Nuts(Engine):
         in_background(partial(self.kernel.run, target, Weighting(np.ones(target.num_rows))), task)
 
     def start(self, weighting: Weighting, num_chains: int, rng: np.random.Generator) -> ChainGroup:
-        """Chains round the modes if those are typical of the posterior, else at the starts."""
+        """Chains round the modes if the mass lies there, and otherwise at the starting points."""
         objective, found = self.target.objective(weighting), self.starts.usable_modes(weighting)
         accept_prob = self.target_accept_prob or adaptation.USUAL_ACCEPT_PROB
         if found and (best := found[0]).cov_root is not None:
@@ -67,22 +70,23 @@ class Nuts(Engine):
             if is_unbounded or modes.is_typical(objective, best, rng):
                 # Chains keep to their own modes, so that R-hat can tell of them.
                 massive = [mode for mode in found if mode.log_mass > best.log_mass - NEGLIGIBLE]
-                near = partial(_near, objective, rng, self.target.size**-0.25)
-                chains = [
-                    near(mode.z, mode.cov_root) for mode in (massive * num_chains)[:num_chains]
-                ]
+                near = partial(_chain_near, objective, rng, self.target.size**-0.25)
+                homes = (massive * num_chains)[:num_chains]
+                chains = [near(mode.z, mode.cov_root) for mode in homes]
                 return ChainGroup(chains, self._as_root(best.cov_root), accept_prob, best)
         if (guess := self.starts.better_start(weighting)) is not None:
             widths = coordinate_widths(objective, guess)
-            chains = [_near(objective, rng, _FIRST_STEP, guess, widths) for _ in range(num_chains)]
+            chains = [
+                _chain_near(objective, rng, _FIRST_STEP, guess, widths) for _ in range(num_chains)
+            ]
             return ChainGroup(chains, self._as_root(widths), accept_prob)
         points = self.starts.points if weighting.adjustment is None else weighting.adjustment.centre
         chains = [Chain(z, _FIRST_STEP) for z in np.resize(points, (num_chains, self.target.size))]
         slopes = np.median([abs(objective(z)[1]) for z in self.starts.points], axis=0)
-        cov_root = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, 1e16))
+        cov_root = 1 / np.sqrt(np.clip(np.nan_to_num(slopes), 1, _STEEPEST))
         return ChainGroup(chains, self._as_root(cov_root), accept_prob)
 
-    def unstuck(
+    def restart_if_lost(
         self, weighting: Weighting, group: ChainGroup, rng: np.random.Generator
     ) -> ChainGroup:
         """A fresh start, if chains carried over from another posterior have missed the mass."""
@@ -102,14 +106,12 @@ class Nuts(Engine):
         tune: bool = False,
         on_steps: Callable[[int], Any] = lambda count: None,
     ) -> tuple[ChainGroup, list[ChainDraws]]:
+        """The group after `steps` more steps, and each chain's draws. `tune` adapts the step."""
         aim = group.accept_prob if tune else None
-        tasks = [
-            ChainTask(chain, group.cov_root, steps, new_seed(rng), aim) for chain in group.chains
-        ]
-        paths = self.workers.map(
-            partial(self.kernel.run, self.target, weighting), tasks, on_steps=on_steps
-        )
-        return group._replace(chains=[path.end for path in paths]), paths
+        tasks = [ChainTask(c, group.cov_root, steps, new_seed(rng), aim) for c in group.chains]
+        run = partial(self.kernel.run, self.target, weighting)
+        made = self.workers.map(run, tasks, on_steps=on_steps)
+        return group._replace(chains=[draws.end for draws in made]), made
 
     def warm(
         self,
@@ -121,14 +123,14 @@ class Nuts(Engine):
     ) -> ChainGroup:
         """Adapt the covariance and the step size, for at most `steps` steps."""
         advance = partial(self.advance, weighting, rng=rng, tune=True, on_steps=on_steps)
-        *windows, last = adaptation.warmup_windows(steps, first=8 if group.mode is None else 25)
+        *windows, last = adaptation.warmup_windows(steps, is_at_mode=group.mode is not None)
         for index, length in enumerate(windows):
-            group, paths = advance(group, length)
-            group = adaptation.rewhiten(group, paths)
+            group, made = advance(group, length)
+            group = adaptation.rewhiten(group, made)
             if self.target_accept_prob is None:
-                group = adaptation.raise_accept_prob(group, paths)
-            if group.mode is not None and adaptation.is_standard_normal(paths):
-                on_steps(len(paths) * sum(windows[index + 1 :]))
+                group = adaptation.raise_accept_prob(group, made)
+            if group.mode is not None and adaptation.is_standard_normal(made):
+                on_steps(len(made) * sum(windows[index + 1 :]))
                 break
         return advance(group, last)[0]
 
@@ -147,28 +149,27 @@ class Nuts(Engine):
             group = self.start(weighting, num_chains, rng)
         else:
             group = near._replace(chains=(near.chains * num_chains)[:num_chains])
-            group = self.unstuck(weighting, group, rng)
+            group = self.restart_if_lost(weighting, group, rng)
         with self.workers.bar(label, num_chains * (num_warmup + num_samples)) as bar:
             try:
                 group = self.warm(weighting, group, num_warmup, rng, bar.update)
             except Interrupted:
                 raise Interrupted from None
             try:
-                group, paths = self.advance(weighting, group, num_samples, rng, on_steps=bar.update)
+                group, made = self.advance(weighting, group, num_samples, rng, on_steps=bar.update)
             except Interrupted as stop:
                 raise Interrupted(salvage(stop.made, group)) from None
-        draws = stack(paths, group)
+        draws = stack(made, group)
         mode = group.mode if near is None else None
-        self.starts.check_stayed(weighting, draws.flat, draws.energy, is_stuck(paths), mode)
+        self.starts.check_stayed(weighting, draws.flat, draws.energy, is_stuck(made), mode)
         if np.spacing(abs(draws.energy).min()) > MAX_ROUNDING:
             self.starts.refuse_rounding()
         return draws
 
     def refit(self, weighting: Weighting, rng: np.random.Generator, **options: Any) -> Draws:
         # The mode was that of the other data, so it is no reason to cut warm-up short.
-        return self.sample(
-            weighting, rng, **options | {"near": options["near"]._replace(mode=None)}
-        )
+        near = options.pop("near", None)
+        return self.sample(weighting, rng, near=near and near._replace(mode=None), **options)
 
     def follow(self, weighting: Weighting, rng: np.random.Generator) -> NutsFollower:
         return NutsFollower(self, weighting, rng)
@@ -180,7 +181,7 @@ class Nuts(Engine):
         return self.starts.cut_off_notices(weighting, draws.flat, draws.energy)
 
 
-def _near(
+def _chain_near(
     objective: Objective, rng: np.random.Generator, step_size: float, z: np.ndarray, cov_root: Any
 ) -> Chain:
     """A chain that starts one random step from `z`, unless that step ends somewhere improbable."""

@@ -9,13 +9,14 @@ from genbayes._sampling.engine import Follower, Run, autocorrelation_time
 from genbayes._sampling.nuts.adaptation import rewhiten
 from genbayes._sampling.nuts.chains import is_stuck
 from genbayes._sampling.nuts.kernel import Chain, joined
+from genbayes._sampling.search.convergence import TINY
 from genbayes._scoring.importance import effective_size
 
 # On few rows a vague prior lets a chain wander to where the loss is only rounding error, as for a
 # negative binomial of shape e³⁶, and it sticks there. Then it starts afresh, but only so often in
 # a pass, in case the posterior is just hard.
 _MAX_RESTARTS = 4
-# A whitened chain has stalled if even the longest usual path of such steps crosses under one sd,
+# A whitened chain has stalled if even the longest trajectory of such steps crosses under one sd,
 _SHORTEST_STEP = 1e-3
 # or if it stays put for this many draws running, which a healthy one all but never does.
 _LONGEST_STAY = 32
@@ -36,10 +37,8 @@ class NutsFollower(Follower):
         self._warm(_FIRST_WARMUP)
 
     def _warm(self, steps: int) -> None:
-        self.group, self.made = (
-            self.engine.warm(self.weighting, self.group, steps, self.rng),
-            (),
-        )
+        self.group = self.engine.warm(self.weighting, self.group, steps, self.rng)
+        self.made = ()
         self._restart_if(self.group.chains[0].step_size < _SHORTEST_STEP)
 
     def _restart_if(self, has_stalled: bool) -> bool:
@@ -51,26 +50,26 @@ class NutsFollower(Follower):
     def draw(self, count: int) -> Run:
         self.group, (more,) = self.engine.advance(self.weighting, self.group, count, self.rng)
         self.made += (more,)
-        path = joined(self.made)
+        draws = joined(self.made)
         # The energy's gradient has mean 0, unless the support has a wall, at which NUTS diverges.
-        controls = None if path.statistics["diverging"].any() else path.gradient
-        series = np.column_stack([path.u, path.statistics["potential_energy"]])
-        return Run(path.z, controls, autocorrelation_time(series))
+        controls = None if draws.statistics["diverging"].any() else draws.gradient
+        series = np.column_stack([draws.u, draws.statistics["potential_energy"]])
+        return Run(draws.z, controls, autocorrelation_time(series))
 
     def has_restarted(self) -> bool:
-        path = joined(self.made)
-        energy = path.statistics["potential_energy"]
-        self.engine.starts.check_stayed(self.weighting, path.z, energy, is_stuck([path]))
-        moves = np.flatnonzero(np.any(path.z[1:] != path.z[:-1], axis=1))
-        longest_stay = np.diff(moves, prepend=-1, append=len(path.z) - 1).max()
+        draws = joined(self.made)
+        energy = draws.statistics["potential_energy"]
+        self.engine.starts.check_stayed(self.weighting, draws.z, energy, is_stuck([draws]))
+        moves = np.flatnonzero(np.any(draws.z[1:] != draws.z[:-1], axis=1))
+        longest_stay = np.diff(moves, prepend=-1, append=len(draws.z) - 1).max()
         return self._restart_if(longest_stay >= _LONGEST_STAY)
 
     def move(self, weighting: Weighting, weights: np.ndarray) -> None:
-        path, chances = joined(self.made), weights + 1e-300
-        z = path.z[self.rng.choice(len(chances), p=chances / chances.sum())]
-        moved = self.group._replace(chains=[Chain(z, path.end.step_size)], mode=None)
+        draws, chances = joined(self.made), weights + TINY
+        z = draws.z[self.rng.choice(len(chances), p=chances / chances.sum())]
+        moved = self.group._replace(chains=[Chain(z, draws.end.step_size)], mode=None)
         self.weighting = weighting
-        self.group = self.engine.unstuck(weighting, rewhiten(moved, [path]), self.rng)
+        self.group = self.engine.restart_if_lost(weighting, rewhiten(moved, [draws]), self.rng)
         # One surprising row can change the posterior's shape as well as its place.
         is_close = effective_size(weights) > len(weights) / _SURPRISE
         self._warm(_SHORT_WARMUP if is_close else _LONG_WARMUP)

@@ -20,6 +20,7 @@ def bfmi(energy: np.ndarray) -> np.ndarray:
 
 
 def health(statistics: dict[str, np.ndarray]) -> Health:
+    """Notices of divergences and of a low BFMI, and a table of both for each chain."""
     diverging, fractions, notices = statistics["diverging"], bfmi(statistics["energy"]), []
     if diverging.any():
         notices.append(

@@ -22,7 +22,10 @@ from genbayes._sampling.search.whitening import unwhiten
 from genbayes._sampling.workers import current_channel
 
 STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
+# Ctrl-C waits for a call to end, and a call this long still dwarfs its overhead.
 _SECONDS_PER_CALL = 0.25
+# The first call's budget of leapfrog steps is small, because their cost is not yet known.
+_FIRST_BUDGET = 8
 
 
 # The packed state, a row for each step taken, and the counts of steps and of leapfrogs.
@@ -35,7 +38,7 @@ class Chain(NamedTuple):
 
 
 class ChainTask(NamedTuple):
-    """A stretch of a chain to run. It moves in u, where z = chain.z + scale · u.
+    """A stretch of a chain to run. It moves in u, where z = chain.z + cov_root · u.
 
     With a `target_accept_prob`, it tunes its step size as it goes.
     """
@@ -70,7 +73,7 @@ class _Inputs(NamedTuple):
     data: list[Any]
     posterior: tuple[Any, CurvatureAdjustment | None, Any, Any]
     state: Any
-    controls: Any
+    schedule: Any
 
 
 def _steps_per_call(size: int) -> int:
@@ -78,15 +81,15 @@ def _steps_per_call(size: int) -> int:
     return min(256, 1 + 2**20 // size)
 
 
-def joined(paths: Sequence[ChainDraws]) -> ChainDraws:
-    """Legs that follow one another at one scale, as a single path."""
-    origins = np.cumsum([0 * paths[0].u[0], *(path.u[-1] for path in paths[:-1])], axis=0)
+def joined(made: Sequence[ChainDraws]) -> ChainDraws:
+    """Successive draws of one chain that share a `cov_root`, joined end to end."""
+    origins = np.cumsum([0 * made[0].u[0], *(draws.u[-1] for draws in made[:-1])], axis=0)
     return ChainDraws(
-        paths[-1].end,
-        np.concatenate([path.z for path in paths]),
-        np.concatenate([origin + path.u for origin, path in zip(origins, paths, strict=True)]),
-        np.concatenate([path.gradient for path in paths]),
-        {name: np.concatenate([path.statistics[name] for path in paths]) for name in STATISTICS},
+        made[-1].end,
+        np.concatenate([draws.z for draws in made]),
+        np.concatenate([origin + draws.u for origin, draws in zip(origins, made, strict=True)]),
+        np.concatenate([draws.gradient for draws in made]),
+        {name: np.concatenate([draws.statistics[name] for draws in made]) for name in STATISTICS},
     )
 
 
@@ -143,14 +146,14 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
 
 
 def _advance_batch(
-    program: Program, max_tree_depth: int, lanes: list[_Inputs], shared: Any, budget: jax.Array
+    program: Program, max_tree_depth: int, calls: list[_Inputs], shared: Any, budget: jax.Array
 ) -> Carry:
-    """`_advance` for each lane. Data that they share turn matrix–vector products into one."""
+    """`_advance` for several calls at once. Shared data turn their products into one."""
 
-    def advance(lane: _Inputs) -> Carry:
-        return _advance(program, max_tree_depth, lane._replace(data=shared or lane.data), budget)
+    def advance(one: _Inputs) -> Carry:
+        return _advance(program, max_tree_depth, one._replace(data=shared or one.data), budget)
 
-    return jax.vmap(advance)(jax.tree.map(lambda *parts: jnp.stack(parts), *lanes))
+    return jax.vmap(advance)(jax.tree.map(lambda *parts: jnp.stack(parts), *calls))
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,7 @@ class Kernel:
         return Kernel, (self.max_tree_depth,)
 
     def run(self, target: Target, weighting: Weighting, task: ChainTask) -> ChainDraws:
-        """Run a leg, as a task of `Workers`, in calls short enough for its bar and for Ctrl-C."""
+        """The task's draws, made in calls short enough for a progress bar and for Ctrl-C."""
         channel = current_channel.get()
         assert channel is not None
         size, adjustment = len(task.chain.z), weighting.adjustment
@@ -182,33 +185,31 @@ class Kernel:
         parts: list[np.ndarray] = []
         done = 0
         while done < task.steps or not parts:
-            controls = np.array([task.seed, done, min(task.steps, done + _steps_per_call(size))])
-            state, rows, (reached, _) = call(_Inputs(traced.data, posterior, state, controls))
+            schedule = np.array([task.seed, done, min(task.steps, done + _steps_per_call(size))])
+            state, rows, (reached, _) = call(_Inputs(traced.data, posterior, state, schedule))
             parts.append(rows[: reached - done].copy())
-            channel.report(int(reached - done), partial(_path, task, parts, state))
+            channel.report(int(reached - done), partial(_draws_of, task, parts, state))
             done = reached
-        return _path(task, parts, state)
+        return _draws_of(task, parts, state)
 
     def _call(self, kind: Any, function: Callable[..., Carry], *arguments: Any) -> list[np.ndarray]:
         """Call a compiled function with a budget of leapfrogs, and learn how many fit a call."""
         compiled = kind[0].compiled(function, self.max_tree_depth)
-        began, budget = time.perf_counter(), self._leapfrogs_per_call.get(kind, 8)
+        began, budget = time.perf_counter(), self._leapfrogs_per_call.get(kind, _FIRST_BUDGET)
         state, rows, counts = map(np.asarray, compiled(*arguments, budget))
         pace = counts[..., 1].max() / (time.perf_counter() - began)
         self._leapfrogs_per_call[kind] = max(1, int(pace * _SECONDS_PER_CALL))
         return [state, rows, counts]
 
-    def _call_batch(self, kind: Any, lanes: list[_Inputs], width: int) -> list[Any]:
-        padded, shared = (lanes * width)[:width], lanes[0].data
-        if all(lane.data is shared for lane in lanes):
-            padded = [lane._replace(data=[]) for lane in padded]
-        else:
-            shared = []
+    def _call_batch(self, kind: Any, calls: list[_Inputs], width: int) -> list[Any]:
+        """One result for each call, from a batch that is padded to the compiled `width`."""
+        shared = calls[0].data if all(one.data is calls[0].data for one in calls) else []
+        padded = [one._replace(data=[]) if shared else one for one in (calls * width)[:width]]
         results = self._call(kind, _advance_batch, padded, shared)
-        return list(zip(*results, strict=True))[: len(lanes)]
+        return list(zip(*results, strict=True))[: len(calls)]
 
 
-def _path(task: ChainTask, parts: list[np.ndarray], state: np.ndarray) -> ChainDraws:
+def _draws_of(task: ChainTask, parts: list[np.ndarray], state: np.ndarray) -> ChainDraws:
     size = len(task.chain.z)
     u, gradient, statistics = np.split(np.concatenate(parts), [size, 2 * size], axis=1)
     z = task.chain.z + unwhiten(task.cov_root, u)

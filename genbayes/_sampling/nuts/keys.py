@@ -45,6 +45,5 @@ _SPLITMIX = define_prng_impl(
 
 def key_at(seed: jax.Array, index: jax.Array) -> jax.Array:
     """The key of a chain's step `index`, however the chain is cut into calls."""
-    return jax.random.wrap_key_data(
-        _as_key(_output(seed.astype(jnp.uint64), index)), impl=_SPLITMIX
-    )
+    word = _output(seed.astype(jnp.uint64), index)
+    return jax.random.wrap_key_data(_as_key(word), impl=_SPLITMIX)

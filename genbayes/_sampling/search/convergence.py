@@ -1,6 +1,7 @@
 """Proof that a point is a minimum, and how finely floating point can place one.
 
-Distances are measured in the columns of a scale, so nothing here depends on units or offsets.
+Distances are measured in the columns of `cov_root`, a square root of a covariance, so nothing here
+depends on units or offsets.
 """
 
 import numpy as np
@@ -18,6 +19,10 @@ CENTRE_OR_RESCALE = (
     "Centre the response and the covariates by subtracting a typical value from each, and rescale "
     "them to a spread near 1."
 )
+# This keeps a divisor or a probability off 0, and is too small to change any other sum.
+TINY = 1e-300
+# A minimum may sit on one kink for each coordinate, and a proof must cross them all.
+_TRIES, _TRIES_PER_COORDINATE = 200, 50
 
 
 @np.errstate(all="ignore")
@@ -32,16 +37,15 @@ def rounding(z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def proved_minimum(objective: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:
-    """`z`, or a point close by, if it is provably a minimum; the scale must whiten the curvature.
+    """`z`, or a point close by, if it is provably a minimum, and otherwise None.
 
     The proof is an average of gradients, all taken within a small radius, that nearly vanishes.
     It holds at a kink, where no single gradient does. It reads no values of the objective, which
-    rounding spoils long before it spoils the gradients.
+    rounding spoils long before it spoils the gradients. `cov_root` must whiten the curvature.
     """
     radius = max(_RADIUS, 2 * rounding(z, cov_root).max())
     average, moves = objective(z)[1] @ cov_root, 0
-    # A minimum may sit on one kink for each coordinate, and the average must cross them all.
-    for _ in range(200 + 50 * len(z)):
+    for _ in range(_TRIES + _TRIES_PER_COORDINATE * len(z)):
         length = np.linalg.norm(average)
         if length < radius:
             return z

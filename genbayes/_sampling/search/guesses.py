@@ -14,7 +14,7 @@ from genbayes._sampling.search.whitening import coordinate_widths
 
 # The fits hold a matrix with a column for each parameter, and factorise it many times.
 MAX_GUESSED_SIZE = 500
-# A coordinate is probed at these offsets, which span what floats hold, on a log scale too.
+# A coordinate is probed at these offsets, which span what floats hold, also if it is a logarithm.
 _DISTANCES = np.array([1, 10, 100, 300, 1e6, 1e15])
 _OFFSETS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
 # A slope that falls by a smaller share than this may only have been rounded.
@@ -52,7 +52,7 @@ def _keeps_pulling(
     return all(has_slope) if may_flatten else any(has_slope)
 
 
-def _landmarks(target: Target) -> np.ndarray:
+def _typical_values(target: Target) -> np.ndarray:
     """Typical values of the largest arrays of data, and the logarithms of their spreads."""
     arrays = [np.asarray(x) for x in target.traced.constants if x.dtype in (float, int, np.float32)]
     values = []
@@ -93,15 +93,14 @@ def find_guesses(target: Target, counts: np.ndarray, z: np.ndarray) -> tuple[np.
     # Scales and hyperparameters then follow the centres, which keeps them out of a funnel's neck.
     guesses = [descend(energy, fit, np.eye(len(z))[:, ~is_read])[0] for fit in fits]
 
-    landmarks = _landmarks(target)
+    typical = _typical_values(target)
     trials = {
-        j: np.append(landmarks, centre[j] + is_proper[j] * widths[j] * _PRIOR_STEPS)
+        j: np.append(typical, centre[j] + is_proper[j] * widths[j] * _PRIOR_STEPS)
         for j in coordinates
     }
     guesses += [centre, _scan(loss, centre, trials)]
     if not is_proper.all():
         # Under a flat prior, the descent of a scale can overshoot on to the loss's plateau.
-        guesses += [
-            _scan(loss, fit, {j: landmarks for j in trials if not is_read[j]}) for fit in fits
-        ]
+        unread = {j: typical for j in trials if not is_read[j]}
+        guesses += [_scan(loss, fit, unread) for fit in fits]
     return tuple(guess for guess in guesses if np.isfinite(np.hstack(energy(guess))).all())

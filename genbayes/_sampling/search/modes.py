@@ -7,16 +7,11 @@ from scipy import optimize
 
 from genbayes._model.target import Objective
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
-from genbayes._sampling.search.whitening import (
-    coordinate_widths,
-    inverse_of,
-    laplace_root,
-    unwhiten,
-)
+from genbayes._sampling.search.whitening import coordinate_widths, inverse_of, laplace_root
 
 # Deeper than any true minimum, even of a score whose data are in units of 1e-30.
 _BOTTOMLESS = -1e100
-# A funnel falls linearly in log scale, and so underflows long before this depth.
+# A funnel falls linearly in the log of its width, and so underflows long before this depth.
 RUNAWAY = -1e9
 # While an energy is huge, its shape is measured over this share of it, well clear of rounding.
 _COARSE_SHARE = 1e-6
@@ -27,6 +22,15 @@ _FINE_ROUNDS = 5
 _COARSE_ROUNDS = 15
 # A descent that NaN has stopped ends within these shares of its coordinates from the NaN.
 _WALL_DISTANCES = np.geomspace(1e-12, 1e-2, 11)
+# The textbook Wolfe conditions: a step must gain the first share of what its slope promises, and
+# end on less than the second share of that slope.
+_ENOUGH_GAIN, _ENOUGH_FLATTENING = 1e-4, 0.9
+# This many halvings use up the 53 bits of a step's length.
+_LINE_TRIES = 60
+# A value that changes by less than this share of itself has changed only by rounding.
+_LAST_DIGIT = 1e-15
+# Pairs of points that probe a mode's surroundings. A funnel misfits so badly that few are needed.
+_PROBES = 12
 
 
 class Mode(NamedTuple):
@@ -38,10 +42,10 @@ class Mode(NamedTuple):
 
     @property
     def log_mass(self) -> float:
-        """By the normal approximation, up to a constant."""
-        return (
-            -np.inf if self.cov_root is None else np.linalg.slogdet(self.cov_root)[1] - self.value
-        )
+        """The log of the mass round this mode, by the normal approximation and up to a constant."""
+        if self.cov_root is None:
+            return -np.inf
+        return np.linalg.slogdet(self.cov_root)[1] - self.value
 
     @property
     def ran_away(self) -> bool:
@@ -52,9 +56,8 @@ class Mode(NamedTuple):
         """Whether the posterior is too narrow, or its energy too large, for floats to follow."""
         if self.cov_root is None:
             return False
-        return (
-            max(rounding(self.z, self.cov_root).max(), np.spacing(abs(self.value))) > MAX_ROUNDING
-        )
+        coarsest = max(rounding(self.z, self.cov_root).max(), np.spacing(abs(self.value)))
+        return coarsest > MAX_ROUNDING
 
     def distance(self, z: np.ndarray) -> float:
         """How many standard deviations away a point is."""
@@ -73,7 +76,7 @@ def minimise(
     max_steps: int,
     noise: float = 0.0,
 ) -> tuple[np.ndarray, float]:
-    """BFGS from `z`, with `cov_root` as its first guess at the width.
+    """The point and value that BFGS reaches from `z`, with `cov_root` as its guess at the width.
 
     SciPy's versions need a point of small slope on each line, and stall at the first kink.
     This one asks only that the slope rise (the weak Wolfe condition), and converges on kinks.
@@ -92,12 +95,13 @@ def minimise(
         # Until there is a curvature to go by, step no further than the width.
         length = min(1, 1 / np.sqrt(-slope)) if iteration < len(z) else 1
         low, high = 0.0, np.inf
-        for _ in range(60):
+        for _ in range(_LINE_TRIES):
             new_value, new_gradient = objective(z + length * direction)
             new_slope = new_gradient @ direction
-            if not (new_value <= value + noise + 1e-4 * length * slope and np.isfinite(new_slope)):
+            ceiling = value + noise + _ENOUGH_GAIN * length * slope
+            if not (new_value <= ceiling and np.isfinite(new_slope)):
                 high = length
-            elif new_slope < 0.9 * slope and new_value > _BOTTOMLESS:
+            elif new_slope < _ENOUGH_FLATTENING * slope and new_value > _BOTTOMLESS:
                 low = length
             else:
                 break
@@ -108,7 +112,7 @@ def minimise(
                 value = objective(z)[0]
             break
         step, change = length * whitened, (new_gradient - gradient) @ cov_root
-        stalled = abs(value - new_value) <= 1e-15 * abs(value)
+        stalled = abs(value - new_value) <= _LAST_DIGIT * abs(value)
         z, value, gradient = z + length * direction, new_value, new_gradient
         if stalled:
             break
@@ -121,7 +125,7 @@ def minimise(
 def descend(
     objective: Objective, z: np.ndarray, cov_root: np.ndarray | None
 ) -> tuple[np.ndarray, float]:
-    """Minimise an energy well enough to start a chain, which is sooner if its scale is known."""
+    """Minimise an energy well enough to start a chain, which is sooner given a `cov_root`."""
     guess, tolerance = (np.eye(len(z)), 1e-4) if cov_root is None else (cov_root, 1e-2)
     return minimise(objective, z, guess, tolerance=tolerance, max_steps=100 + 3 * len(z))
 
@@ -130,6 +134,7 @@ def descend(
 def is_bottomless(objective: Objective, z: np.ndarray) -> bool:
     """Whether the objective plunges without end below `z`. This needs no matrix."""
     bottom = optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options={"maxfun": 300})
+    # From a start of over a million nats, the fall must be that much deeper to count.
     return bottom.fun < RUNAWAY * max(1, abs(objective(z)[0]) / 1e6)
 
 
@@ -185,7 +190,7 @@ def find_mode(objective: Objective, z: np.ndarray) -> Mode:
         cov_root, is_curved = laplace_root(objective, z, cov_root)
         if rounding(z, cov_root).max() > MAX_ROUNDING:
             break
-        # A badly scaled descent stops early, so go on now that the scale is known.
+        # A descent in the wrong units stops early, so go on now that the widths are known.
         before = value
         z, value = descend(objective, z, cov_root)
         if not before - value > _SMALL_GAIN:
@@ -201,10 +206,11 @@ def is_typical(objective: Objective, mode: Mode, rng: np.random.Generator) -> bo
     """Whether the mass lies round the mode. In a funnel, the mode is far down the neck."""
     if mode.cov_root is None:
         return False
-    u = rng.normal(size=(12, len(mode.z)))
+    u = rng.normal(size=(_PROBES, len(mode.z)))
     u = np.concatenate([u, -u])
-    values, gradients = zip(*map(objective, mode.z + unwhiten(mode.cov_root, u)), strict=True)
+    values, gradients = zip(*map(objective, mode.z + u @ mode.cov_root.T), strict=True)
     misfit = np.mean(abs(np.array(values) - mode.value - np.sum(u**2, axis=1) / 2))
     # The mean gradient over the cloud says how many standard deviations away the mass is.
     pull = np.linalg.norm(np.mean(gradients, axis=0) @ mode.cov_root)
+    # Both are 0 for a normal. These limits pass a skewed posterior, and a funnel is far past them.
     return bool(misfit < 2 + len(mode.z) / 2 and pull < 1.5)

@@ -1,6 +1,7 @@
 """Rough fits of a model's centres to its observations, which outliers cannot capture."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,7 @@ def _least_trimmed(
 def _gauss_newton(
     residuals_at: Residuals, z: np.ndarray, solve: Solver, misfit: Callable[[np.ndarray], float]
 ) -> np.ndarray:
+    """The point reached by the steps of `solve`, each halved until it lowers the `misfit`."""
     residuals, slopes = residuals_at(z)
     for _ in range(_STEPS):
         rows = np.isfinite(residuals) & np.isfinite(np.sum(slopes**2, axis=1))
@@ -92,7 +94,7 @@ def _gauss_newton(
 
 
 def _best_of_descents(residuals_at: Residuals, fit: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The least mean absolute residual of `fit` and of a descent from each start.
+    """Whichever has the least mean absolute residual: `fit`, or a descent from one of `starts`.
 
     A linearised step can throw a curve flat, as with a rate of decay, and it never comes back.
     """
@@ -118,14 +120,11 @@ def robust_fits(
     is_read = np.count_nonzero(slopes, axis=0) > 0
     if not is_read.any():
         return [], is_read
-    fits = [_gauss_newton(residuals_at, z, lambda r, s: _least_absolute(r, s, widths), np.mean)]
+    fits = [_gauss_newton(residuals_at, z, partial(_least_absolute, widths=widths), np.mean)]
     if is_read.sum() <= _MAX_SUBSET:
         if not np.allclose(np.nan_to_num(residuals_at(z / 2)[1]), slopes, atol=0):
             spread = rng.permuted(np.tile(_CURVE_STARTS, (len(z), 1)), axis=1).T
             fits = [_best_of_descents(residuals_at, fits[0], np.where(is_read, spread, z))]
-        fits.append(
-            _gauss_newton(
-                residuals_at, fits[0], lambda r, s: _least_trimmed(r, s, widths, rng), np.median
-            )
-        )
+        trimmed = partial(_least_trimmed, widths=widths, rng=rng)
+        fits.append(_gauss_newton(residuals_at, fits[0], trimmed, np.median))
     return fits, is_read

@@ -38,7 +38,7 @@ class Starts:
         """The minimum below each start and each promising guess, with the best true one first."""
         objective = self.target.objective(weighting)
         if weighting.adjustment is not None:
-            # A warp is fitted to one mode, and would misplace any other.
+            # A curvature adjustment is fitted to one mode, and would misplace any other.
             return [modes.find_mode(objective, weighting.adjustment.centre)]
         found = [modes.find_mode(objective, self.points[0])]
         # With neither a minimum nor a pit, this is a funnel or a ridge, from any start.
@@ -53,14 +53,14 @@ class Starts:
             found.append(modes.find_mode(objective, start))
         for guess in self.guesses:
             found += self._new_modes(weighting, guess, found)
-        return sorted(found, key=_rank)
+        return sorted(found, key=_true_and_lowest)
 
     def _new_modes(self, weighting: Weighting, guess: np.ndarray, found: list[Mode]) -> list[Mode]:
         """The mode below a guess, if it adds to those found. Most are dismissed by a descent."""
         energy, loss = (self.target.objective(weighting, prior=prior) for prior in (1, 0))
-        best, z = min(found, key=_rank), modes.descend(energy, guess, None)[0]
+        best, z = min(found, key=_true_and_lowest), modes.descend(energy, guess, None)[0]
         if best.cov_root is None:
-            # Every descent ends in a funnel's neck, so only a better fit to the data is news.
+            # Every descent ends in a funnel's neck, so only a better fit to the data counts.
             is_new = best.ran_away or loss(z)[0] < loss(best.z)[0] - NEGLIGIBLE
         else:
             z, value = modes.descend(energy, z, best.cov_root)
@@ -80,6 +80,7 @@ class Starts:
         return best if loss(best)[0] < loss(reached)[0] - NEGLIGIBLE - len(best) else None
 
     def _is_lost_in_rounding(self, weighting: Weighting, mode: Mode) -> bool:
+        """Whether the posterior round this mode is too narrow for 64-bit floats to follow."""
         if mode.cov_root is not None:
             return mode.is_lost_in_rounding
         # The neck of a funnel is too narrow as well, but holds no mass. The prior makes that neck,
@@ -107,8 +108,8 @@ class Starts:
         if not self.guesses or weighting.adjustment is not None:
             return False
         objective = self.target.objective(weighting)
-        bar = min(objective(z)[0] for z in positions) - (NEGLIGIBLE + self.target.size)
-        return any(objective(guess)[0] < bar for guess in self.guesses)
+        to_beat = min(objective(z)[0] for z in positions) - (NEGLIGIBLE + self.target.size)
+        return any(objective(guess)[0] < to_beat for guess in self.guesses)
 
     def check_stayed(
         self,
@@ -165,5 +166,5 @@ class Starts:
         )
 
 
-def _rank(mode: Mode) -> tuple[bool, float]:
+def _true_and_lowest(mode: Mode) -> tuple[bool, float]:
     return mode.cov_root is None, mode.value

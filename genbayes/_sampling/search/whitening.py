@@ -1,6 +1,6 @@
-"""Scales that make a posterior look like a standard normal to NUTS.
+"""Square roots of covariances, which make a posterior look like a standard normal.
 
-A scale is a matrix L, or the vector of a diagonal one, with covariance L Lᵀ.
+A `cov_root` is a matrix L, or the vector of a diagonal one, for the covariance L Lᵀ.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,12 @@ _WIDEST = 1e50
 _WIDTH_TRIES = 16
 # A sum over many rows can be wrong by this share of itself.
 _VALUE_ROUNDING = 1e-12
+# Whitened curvatures in this range are near enough to 1 to start a chain or a descent.
+_LEAST_WHITE, _MOST_WHITE = 0.6, 1.6
+# One window of draws may change a width only by a factor in this range, in case it was stuck.
+_RESIZE_LIMITS = (1e-4, 1e4)
+# The ridge is this share of a typical variance when there are as many draws as coordinates.
+_RIDGE = 0.01
 
 
 def unwhiten(cov_root: Any, u: Any) -> Any:
@@ -35,7 +41,7 @@ def symmetric(matrix: np.ndarray) -> np.ndarray:
 
 
 def on_spectrum(function: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.ndarray:
-    """A function of a symmetric matrix."""
+    """The symmetric matrix with `function` applied to its eigenvalues, as for a square root."""
     values, vectors = np.linalg.eigh(matrix)
     return (vectors * function(values)) @ vectors.T
 
@@ -48,7 +54,7 @@ def inverse_of(cov_root: np.ndarray) -> np.ndarray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def _secants(objective: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
-    """Row k is the whitened change in the gradient along column k of the scale."""
+    """Row k is the whitened change in the gradient along column k of `cov_root`."""
     change = [objective(z + step)[1] - objective(z - step)[1] for step in cov_root.T]
     return np.array(change) @ cov_root / 2
 
@@ -61,6 +67,7 @@ def secant_curvature(objective: Objective, z: np.ndarray, cov_root: np.ndarray) 
 
 @np.errstate(all="ignore")
 def _width_along(objective: Objective, z: np.ndarray, value: float, axis: np.ndarray) -> float:
+    """The step along `axis` over which the objective bends by about half a nat, or infinity."""
     step, short, long = max(_USUAL_WIDTH, np.spacing(abs(z @ axis))), 0.0, np.inf
     for _ in range(_WIDTH_TRIES):
         (after, ahead), (before, behind) = objective(z + step * axis), objective(z - step * axis)
@@ -95,7 +102,7 @@ def coordinate_widths(
 def laplace_root(
     objective: Objective, z: np.ndarray, cov_root: np.ndarray
 ) -> tuple[np.ndarray, bool]:
-    """The scale at which the curvature round `z` is the identity, and whether there is one.
+    """A `cov_root` that makes the curvature round `z` the identity, and whether there is one.
 
     Measuring at the posterior's own width serves kinked losses, and compiles no Hessian.
     """
@@ -109,7 +116,7 @@ def laplace_root(
             cov_root = cov_root @ (vectors.T / np.sqrt(np.clip(values, _FLAT, _FLAT**-2)))
             if np.linalg.eigvalsh(symmetric(secants))[0] > _FLAT:
                 found = cov_root
-            if values[-1] > 0.6 and values[0] < 1.6:
+            if values[-1] > _LEAST_WHITE and values[0] < _MOST_WHITE:
                 break
             corrections += values[-1] > _FLAT or values[0] > 1 / _FLAT
         else:
@@ -120,22 +127,22 @@ def laplace_root(
 
 
 def refined_root(cov_root: np.ndarray, u: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """A better scale, from draws and their gradients shaped (chain, draw, coordinate).
+    """A better `cov_root`, from draws and their gradients shaped (chain, draw, coordinate).
 
     The new covariance is the geometric mean of the draws' covariance and the inverse of the
     gradients'. For a normal posterior that is exact after as few draws as there are coordinates.
     """
-    # Each chain is centred on itself, so that chains in different modes do not inflate the scale.
+    # Each chain is centred on itself, so that chains in different modes do not inflate the result.
     u, gradient = ((x - x.mean(1, keepdims=True)).reshape(-1, x.shape[-1]) for x in (u, gradient))
     with np.errstate(all="ignore"):
         spread = np.sqrt(u.std(0) / gradient.std(0))
-    spread = np.where(np.isfinite(spread) & (spread > 0), np.clip(spread, 1e-4, 1e4), 1)
+    spread = np.clip(np.where((spread > 0) & (spread < np.inf), spread, 1), *_RESIZE_LIMITS)
     if cov_root.ndim == 1:
         return cov_root * spread
 
     count, size = u.shape
     u, gradient = u / spread, gradient * spread
-    ridge = 0.01 * size / count * (np.mean(u**2) + np.mean(gradient**2) + 1e-12) * np.eye(size)
+    ridge = _RIDGE * size / count * (np.mean(u**2) + np.mean(gradient**2) + 1e-12) * np.eye(size)
     of_draws, of_gradients = (x.T @ x / count + ridge for x in (u, gradient))
     root = on_spectrum(np.sqrt, of_gradients)
     inverse_root = np.linalg.inv(root)
