@@ -18,6 +18,8 @@ from genbayes._sampling.choices import engine_named
 
 FORMAT_VERSION = 1
 _PLAIN_FIELDS = ("model", "kind", "rows", "rate", "eta", "seed", "parameters", "notices", "dims")
+# Every file of format 1 has these groups. It may lack a check that was added since.
+_FIRST_CHECKS = ("width", "influence", "power_scaling", "replicates")
 _BACKEND: Any = "h5netcdf"
 # Seconds reach any date. xarray takes a finer unit for dates that need one.
 _DATES = xr.coders.CFDatetimeCoder(time_unit="s")
@@ -76,7 +78,8 @@ def _unpack(groups: dict[str, xr.Dataset]) -> Findings:
         coords=coords,
     )
     values = {site: array.values for site, array in observed.items()}
-    return Findings(record, Saved(values, groups, manifest["versions"]))
+    checks = {name: groups[name] for name in CHECKS if name in groups or name in _FIRST_CHECKS}
+    return Findings(record, Saved(values, checks, manifest["versions"]))
 
 
 def _check_version(path: Path, version: Any) -> None:
