@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from genbayes._compiling.jaxprs import fingerprint, opened, size_of, type_of, uses
+from genbayes._compiling import jaxprs
+from genbayes._compiling.jaxprs import fingerprint, inputs_of, opened, size_of, type_of, uses
 from genbayes._compiling.program import Program, Traced
 from genbayes._compiling.rewriting import Rewriter
 
@@ -28,11 +29,8 @@ _POOLS = {
     *("reduce_max", "reduce_min", "reduce_prod", "cumlogsumexp", "cummax", "cummin", "cumprod"),
     *("scatter-max", "scatter-min", "scatter-mul", "sort", "top_k"),
 }
-_LINEAR = {
-    *("add", "add_any", "sub", "neg", "concatenate", "stack", "pad", "select_n", "gather", "copy"),
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev"),
-    *("convert_element_type", "reduce_sum", "cumsum", "scatter-add"),
-}
+# A choice, a lookup or a cast also leaves a linear predictor linear.
+_KEEPS_LINEAR = {*jaxprs.LINEAR, "select_n", "gather", "convert_element_type", "scatter-add"}
 # A kernel matrix that is factorised is the covariance of a prior, and no longer the rows' data.
 _FACTORISATIONS = {"cholesky", "eigh", "lu", "svd"}
 _NUDGED_ROWS = 8
@@ -42,10 +40,6 @@ _ROUNDING = 1e-12
 
 class _Inlined(Rewriter):
     keeps_derivatives = False
-
-
-def _inputs(eqn: JaxprEqn) -> list[Var]:
-    return [v for v in eqn.invars if isinstance(v, Var)]
 
 
 def _without_repeats(jaxpr: Jaxpr) -> Jaxpr:
@@ -92,7 +86,7 @@ class _Flow:
         self.predictors: set[Var] = {z}
         self.residuals: set[Var] = set()
         for eqn in jaxpr.eqns:
-            inputs = set(_inputs(eqn))
+            inputs = set(inputs_of(eqn))
             if inputs & self.from_data and eqn.primitive.name not in _FACTORISATIONS:
                 self.from_data.update(eqn.outvars)
             if inputs & self.moving:
@@ -107,20 +101,19 @@ class _Flow:
 
     def _classify(self, eqn: JaxprEqn) -> None:
         name = eqn.primitive.name
-        mixed = [v for v in _inputs(eqn) if self._is_mixed(v)]
+        mixed = [v for v in inputs_of(eqn) if self._is_mixed(v)]
         # A matrix times a latent value for each row is a process, whatever the matrix holds.
         is_process = name == "dot_general" and any(
             v in self.moving and v not in self.from_data for v in self._pooled(eqn)
         )
         is_ratio = name == "div" and not any(v is eqn.invars[1] for v in mixed)
         is_scaling = (name in ("mul", "dot_general") or is_ratio) and len(mixed) < 2
-        data = [v for v in _inputs(eqn) if v in self.from_data and v not in self.moving]
-        adds_data = name in _LINEAR and any(type_of(v).dtype.kind == "f" for v in data)
+        data = [v for v in inputs_of(eqn) if v in self.from_data and v not in self.moving]
+        adds_data = name in _KEEPS_LINEAR and any(type_of(v).dtype.kind == "f" for v in data)
+        reads_linear = all(v in self.predictors or v in self.residuals for v in mixed)
         if eqn.outvars[0] not in self.from_data or is_process:
             self.predictors.update(eqn.outvars)
-        elif (name in _LINEAR or is_scaling) and self.predictors.union(self.residuals) >= set(
-            mixed
-        ):
+        elif reads_linear and (name in _KEEPS_LINEAR or is_scaling):
             is_residual = adds_data or not self.residuals.isdisjoint(mixed)
             (self.residuals if is_residual else self.predictors).update(eqn.outvars)
 
@@ -149,7 +142,7 @@ class _Flow:
             name = eqn.primitive.name
             is_open = name not in _FACTORISATIONS and (by_lookup or name != "gather")
             if is_open and not reaching.isdisjoint(eqn.outvars):
-                reaching.update(set(_inputs(eqn)) - set(self._pooled(eqn)))
+                reaching.update(set(inputs_of(eqn)) - set(self._pooled(eqn)))
         return reaching
 
     def _sources(self, v: Var) -> list[Var]:
@@ -157,7 +150,7 @@ class _Flow:
         found = [v]
         for known in found:
             if (eqn := self.maker.get(known)) is not None:
-                earlier = [u for u in _inputs(eqn) if u not in self._pooled(eqn)]
+                earlier = [u for u in inputs_of(eqn) if u not in self._pooled(eqn)]
                 found += [u for u in dict.fromkeys(earlier) if self._is_mixed(u) and u not in found]
         by_row = (u for u in found if self._has_rows(u) and type_of(u).dtype.kind == "f")
         return [u for u in by_row if type_of(u).shape.count(self.rows) < 2]
@@ -166,7 +159,7 @@ class _Flow:
         """Whether this total goes on to multiply values of single rows, as a mean moment does."""
         totals = set(pool.outvars)
         for eqn in self.jaxpr.eqns:
-            inputs, name = set(_inputs(eqn)), eqn.primitive.name
+            inputs, name = set(inputs_of(eqn)), eqn.primitive.name
             by_row = [v for v in inputs - totals if self._is_mixed(v) and self._has_rows(v)]
             if inputs & totals and by_row and name in ("mul", "dot_general"):
                 return True
@@ -176,9 +169,8 @@ class _Flow:
 
     def _suspect(self, v: Var, evidence: str) -> _Suspect:
         shape = type_of(v).shape
-        return _Suspect(
-            v, self.rows, shape.index(self.rows) if self.rows in shape else None, evidence
-        )
+        axis = shape.index(self.rows) if self.rows in shape else None
+        return _Suspect(v, self.rows, axis, evidence)
 
     def suspects(self) -> Iterator[_Suspect]:
         own = {flag: self._reaching_losses(by_lookup=flag) for flag in (True, False)}
@@ -260,12 +252,10 @@ def _reads_outcome(suspects: _Suspects, v: Var, fixed: list[Any], outcomes: list
     """Whether `v` is made from an array that rises with an outcome, as the outcome's log does."""
     needed = {v}
     for eqn in reversed(suspects.jaxpr.eqns):
-        needed.update(() if needed.isdisjoint(eqn.outvars) else _inputs(eqn))
+        needed.update(() if needed.isdisjoint(eqn.outvars) else inputs_of(eqn))
     arrays = [x for u, x in zip(suspects.jaxpr.invars, fixed, strict=False) if u in needed]
     order = partial(np.argsort, axis=None, kind="stable")
-    return any(
-        np.array_equal(order(x), order(y)) for x in map(np.asarray, arrays) for y in outcomes
-    )
+    return any(np.array_equal(order(np.asarray(x)), order(y)) for x in arrays for y in outcomes)
 
 
 def rows_reached(

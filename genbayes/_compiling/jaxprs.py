@@ -1,14 +1,20 @@
 """Reading JAX's traced code: its shapes, its inner functions, and what it computes."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+# These primitives are linear in all their operands at once.
+LINEAR = {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy"),
+}
 
 
 def type_of(atom: Any) -> Any:
@@ -34,24 +40,20 @@ def opened(closed: Any) -> Jaxpr:
     return getattr(closed, "jaxpr", closed)
 
 
-def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """An equation, and all those in its inner functions, loops and branches."""
-    yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from within(inner)
+def inputs_of(eqn: JaxprEqn) -> list[Var]:
+    """The variables that an equation reads, which leaves out its literals."""
+    return [v for v in eqn.invars if isinstance(v, Var)]
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """The same code with the same inputs, less the steps that no output needs."""
+    return dce_jaxpr(jaxpr, True, instantiate=True)[0]
 
 
 def uses(jaxpr: Jaxpr, *primitives: str) -> bool:
     """Whether any step of the code, however deep, is one of these primitives."""
-    return any(step.primitive.name in primitives for eqn in jaxpr.eqns for step in within(eqn))
-
-
-def alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> tuple[Callable[..., list[Any]], list[Var]]:
-    """One equation of `jaxpr` as a function, and the variables that are its arguments."""
-    variables = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, Var)))
-    single = jaxpr.replace(constvars=(), invars=variables, outvars=eqn.outvars, eqns=[eqn])
-    return partial(jax.core.eval_jaxpr, single, ()), variables
+    inner = (uses(code, *primitives) for eqn in jaxpr.eqns for code in jaxprs_in_params(eqn.params))
+    return any(eqn.primitive.name in primitives for eqn in jaxpr.eqns) or any(inner)
 
 
 @lru_cache(maxsize=32)
@@ -62,8 +64,9 @@ def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
     `custom_vjp`, it maps the operands and the results' cotangents to the operands' cotangents.
     """
     body = opened(eqn.params["call_jaxpr"])
-    function, operands = alone(body, eqn.replace(invars=[*body.invars]))
-    primals: list[Any] = [v.aval for v in operands]
+    call = eqn.replace(invars=[*body.invars])
+    alone = body.replace(constvars=(), outvars=eqn.outvars, eqns=[call])
+    function, primals = partial(jax.core.eval_jaxpr, alone, ()), [type_of(v) for v in body.invars]
 
     def backward(values: Any, cotangents: Any) -> Any:
         captured = eqn.params["num_consts"]
@@ -71,9 +74,8 @@ def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
     try:
         if eqn.primitive.name == "custom_vjp_call":
-            return jax.make_jaxpr(backward)(
-                primals, [v.aval.to_tangent_aval() for v in eqn.outvars]
-            )
+            cotangents = [v.aval.to_tangent_aval() for v in eqn.outvars]
+            return jax.make_jaxpr(backward)(primals, cotangents)
         tangents = [aval.to_tangent_aval() for aval in primals]
         return jax.make_jaxpr(partial(jax.jvp, function))(primals, tangents)
     except Exception:
@@ -111,7 +113,7 @@ def fingerprint(item: Any, with_rules: bool = True) -> Hashable:
 
 
 def _settings(eqn: JaxprEqn, with_rules: bool) -> Hashable:
-    if eqn.primitive.name not in _CUSTOM_DERIVATIVES:
+    if eqn.primitive.name not in CUSTOM_DERIVATIVES:
         return fingerprint(sorted(eqn.params.items()), with_rules)
     # A rule is a new closure on every trace, so its code stands for it. That calls the function.
     rule = fingerprint(derivative(eqn), with_rules=False) if with_rules else None

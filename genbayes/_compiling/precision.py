@@ -44,9 +44,8 @@ class Widened(Rewriter):
             return getattr(setting, "_make", tuple)(map(self._retraced, setting))
         if not isinstance(setting, Jaxpr | ClosedJaxpr):
             return setting
-        inputs = [
-            self.read(np.empty(type_of(v).shape, type_of(v).dtype)) for v in opened(setting).invars
-        ]
+        types = map(type_of, opened(setting).invars)
+        inputs = [self.read(np.empty(aval.shape, aval.dtype)) for aval in types]
         closed = jax.make_jaxpr(partial(self.run, setting))(*inputs)
         return closed if isinstance(setting, ClosedJaxpr) else opened(closed)
 

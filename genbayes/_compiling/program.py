@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, Literal, Var
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._compiling.jaxprs import fingerprint, largest
+from genbayes._compiling.jaxprs import fingerprint, inputs_of, largest, pruned
 
 # The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
 # three times slower. That pays while no array that a parameter moves is larger than this.
@@ -24,13 +23,16 @@ _BATCH_ELEMENTS = 2**21
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
 _FREE = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
 
+# A function of a program, the name of an entry, the data, and a batch of each input.
+OnBatch = Callable[..., Any]
+
 
 def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[Jaxpr, Jaxpr]:
     """Split off the work on data alone that the `hot` outputs need, to be done only once."""
     fixed, moving = list(jaxpr.invars[:num_fixed]), list(jaxpr.invars[num_fixed:])
     from_data, varying, steady = set(fixed), set(moving), []
     for eqn in jaxpr.eqns:
-        inputs = {v for v in eqn.invars if isinstance(v, Var)}
+        inputs = set(inputs_of(eqn))
         if eqn.effects or inputs & varying:
             varying.update(eqn.outvars)
         else:
@@ -46,10 +48,10 @@ def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[
             stored += [v for v in eqn.outvars if not isinstance(v, DropVar)]
             continue
         rest.append(eqn)
-        needed.update(v for v in eqn.invars if is_needed and isinstance(v, Var))
+        needed.update(inputs_of(eqn) if is_needed else ())
     prepare = jaxpr.replace(invars=fixed, outvars=stored, eqns=steady, effects=frozenset())
     main = jaxpr.replace(invars=fixed + stored + moving, eqns=rest[::-1])
-    return dce_jaxpr(prepare, True, instantiate=True)[0], main
+    return pruned(prepare), main
 
 
 class Program:
@@ -95,13 +97,13 @@ class Program:
         """For how many inputs to evaluate an entry at once, so that no array grows large."""
         return int(np.clip(_BATCH_ELEMENTS // self._largest(name), 1, 128))
 
-    def prepare(self, fixed: list[Any]) -> list[Any]:
-        """The `data` that `call` takes: the fixed inputs, and what follows from them alone."""
-        return [*fixed, *(self.compiled(_prepare)(fixed) if self._parts[0].outvars else ())]
+    def precomputed(self, fixed: list[Any]) -> list[Any]:
+        """The results of the work on the data alone, which need not be done again at each step."""
+        return self.compiled(_precompute)(fixed) if self._parts[0].outvars else []
 
     def _selected(self, jaxpr: Jaxpr, names: Sequence[str]) -> Jaxpr:
         wanted = [jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(names))]
-        return dce_jaxpr(jaxpr.replace(outvars=wanted), True, instantiate=True)[0]
+        return pruned(jaxpr.replace(outvars=wanted))
 
     def select(self, *names: str) -> Jaxpr:
         """The code for some entries of the function's result, from `data` and the inputs."""
@@ -130,15 +132,15 @@ class Program:
         return self._compiled[key]
 
 
-def _prepare(program: Program, fixed: list[Any]) -> list[Any]:
+def _precompute(program: Program, fixed: list[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(program._parts[0], (), *fixed)
 
 
-def _call(program: Program, name: str, data: list[Any], inputs: Any) -> Any:
+def _call(program: Program, name: str, data: list[Any], *inputs: Any) -> Any:
     return program.call(data, name, *inputs)
 
 
-def _call_batch(program: Program, name: str, data: list[Any], inputs: Any) -> Any:
+def _call_batch(program: Program, name: str, data: list[Any], *inputs: Any) -> Any:
     return jax.vmap(partial(program.call, data, name))(*inputs)
 
 
@@ -166,26 +168,28 @@ class Traced:
 
     @cached_property
     def data(self) -> list[Any]:
-        return self.program.prepare(self.fixed)
-
-    def batches(self, function: Callable[..., Any], name: str, *inputs: Any) -> Iterator[Any]:
-        """`function(program, name, data, inputs)` over equal slices of the inputs' first axis."""
-        total, size = len(jax.tree.leaves(inputs)[0]), self.program.batch_size(name)
-        compiled = self.program.compiled(function, name)
-        for start in range(0, total, size):
-            padded = np.minimum(np.arange(start, start + size), total - 1)
-            batch = jax.tree.map(lambda x, rows=padded: x[rows], inputs)
-            result = compiled(self.data, batch)
-            yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
+        """What `Program.call` takes: the fixed inputs, and what follows from them alone."""
+        return [*self.fixed, *self.program.precomputed(self.fixed)]
 
     def entry(self, name: str, *inputs: Any) -> Any:
         """One entry of the function's result, for a single input."""
-        return jax.device_get(self.program.compiled(_call, name)(self.data, inputs))
+        return jax.device_get(self.program.compiled(_call, name)(self.data, *inputs))
 
-    def stream(self, name: str, *inputs: Any) -> Iterator[Any]:
-        """One entry of the function's result, for a batch of the inputs at a time."""
-        return self.batches(_call_batch, name, *inputs)
+    def stream(self, name: str, *inputs: Any, apply: OnBatch = _call_batch) -> Iterator[Any]:
+        """One entry of the function's result, for one batch of the inputs after another.
 
-    def map(self, name: str, *inputs: Any) -> Any:
-        """One entry of the function's result, for each of the inputs."""
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.stream(name, *inputs))
+        The last batch is padded, so that all share their compiled code. `apply` may compute
+        something else from the entry, such as its gradient.
+        """
+        total, size = len(jax.tree.leaves(inputs)[0]), self.program.batch_size(name)
+        compiled = self.program.compiled(apply, name)
+        for start in range(0, total, size):
+            padded = np.minimum(np.arange(start, start + size), total - 1)
+            batch = jax.tree.map(lambda x, rows=padded: x[rows], inputs)
+            result = compiled(self.data, *batch)
+            yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
+
+    def map(self, name: str, *inputs: Any, apply: OnBatch = _call_batch) -> Any:
+        """The batches of `stream`, joined into one result for each of the inputs."""
+        batches = self.stream(name, *inputs, apply=apply)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from genbayes._compiling.jaxprs import largest, opened, size_of
+from genbayes._compiling.jaxprs import LINEAR, inputs_of, largest, opened, pruned, size_of
 from genbayes._compiling.program import Program
 
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
@@ -23,10 +22,6 @@ MIN_ENTRIES = 40_000
 _MAX_FEATURES = 512
 # The form holds a product for each pair of features, and must be this much smaller than the data.
 _ENTRIES_PER_PRODUCT = 10
-_LINEAR = {
-    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad"),
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy"),
-}
 # These are linear in some operands, provided that the others do not move.
 _FIXED_OPERANDS = {"div": slice(1, 2), "select_n": slice(0, 1), "gather": slice(1, 2)}
 
@@ -54,7 +49,7 @@ def _degree(eqn: JaxprEqn, inputs: list[float]) -> list[float]:
     degree = np.inf
     if not any(inputs):
         degree = 0
-    elif name in _LINEAR or (name in _FIXED_OPERANDS and not any(inputs[_FIXED_OPERANDS[name]])):
+    elif name in LINEAR or (name in _FIXED_OPERANDS and not any(inputs[_FIXED_OPERANDS[name]])):
         degree = max(inputs)
     elif name == "convert_element_type" and eqn.params["new_dtype"] == np.float64:
         degree = inputs[0]
@@ -86,7 +81,7 @@ def split(program: Program) -> Split | None:
     *data, z = jaxpr.invars
     small, varying, head, tail = {z}, {z}, [], []
     for eqn in jaxpr.eqns:
-        moving = {v for v in eqn.invars if isinstance(v, Var) and v in varying}
+        moving = varying.intersection(inputs_of(eqn))
         varying.update(eqn.outvars if moving else ())
         if moving and moving <= small and largest([*eqn.invars, *eqn.outvars]) <= _MAX_FEATURES:
             small.update(eqn.outvars)
@@ -94,20 +89,18 @@ def split(program: Program) -> Split | None:
             tail.append(eqn)
         if not moving or eqn.outvars[0] in small:
             head.append(eqn)
-    operands = [v for eqn in tail for v in eqn.invars if isinstance(v, Var)]
+    operands = [v for eqn in tail for v in inputs_of(eqn)]
     features: list[Any] = list(dict.fromkeys(v for v in operands if v in small))
     count = sum(map(size_of, features))
     if jaxpr.outvars[0] in small or any(v.aval.dtype != np.float64 for v in features):
         return None
-    if not 0 < count <= _MAX_FEATURES or largest(operands) < max(
-        MIN_ENTRIES, _ENTRIES_PER_PRODUCT * count**2
-    ):
+    is_worthwhile = largest(operands) >= max(MIN_ENTRIES, _ENTRIES_PER_PRODUCT * count**2)
+    if not (0 < count <= _MAX_FEATURES and is_worthwhile):
         return None
     rows = jaxpr.replace(invars=[*data, *features], eqns=tail)
     if _degrees(rows, [0] * len(data) + [1] * len(features))[0] > 2:
         return None
-    to_features = jaxpr.replace(outvars=features, eqns=head)
-    return Split(*(dce_jaxpr(part, True, instantiate=True)[0] for part in (to_features, rows)))
+    return Split(pruned(jaxpr.replace(outvars=features, eqns=head)), pruned(rows))
 
 
 def _features(parts: Split, data: list[Any], z: jax.Array) -> tuple[jax.Array, Any]:
@@ -136,9 +129,7 @@ def expand(
     return Quadratic(centre, *jax.value_and_grad(total)(centre), found)
 
 
-def evaluate(
-    program: Program, data: list[Any], form: Quadratic, z: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def evaluate(program: Program, data: list[Any], form: Quadratic, z: jax.Array) -> tuple[Any, Any]:
     """The total loss at `z`, and the size of the terms that the form adds to its value."""
     parts = split(program)
     assert parts is not None

@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from genbayes._compiling.jaxprs import derivative, opened
+from genbayes._compiling.jaxprs import CUSTOM_DERIVATIVES, derivative, opened
 
 # Each of these calls an inner function once, and names it in this setting.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
@@ -53,7 +53,7 @@ class Rewriter:
             return self.run(eqn.params[_CALLS[name]], *operands)
         if loop := {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name):
             return loop(eqn, operands)
-        if name not in ("custom_jvp_call", "custom_vjp_call"):
+        if name not in CUSTOM_DERIVATIVES:
             return self.bind(eqn, operands)
         function: Callable[..., Any] = partial(self.run, eqn.params["call_jaxpr"])
         if self.keeps_derivatives:

@@ -38,20 +38,14 @@ def _has_rows(eqn: JaxprEqn, rows: int) -> bool:
     return any(rows in shape for shape in shapes([*eqn.invars, *eqn.outvars]))
 
 
-def _is_closed_and_row_wise(closed: Any, rows: int, with_rules: bool) -> bool:
-    return (
-        closed is not None and not closed.consts and _is_row_wise(opened(closed), rows, with_rules)
-    )
-
-
 def _keeps_rows_apart(eqn: JaxprEqn, rows: int, with_rules: bool) -> bool:
     name, inputs, outputs = eqn.primitive.name, shapes(eqn.invars), shapes(eqn.outvars)
     if name == "jit":
-        return _is_closed_and_row_wise(eqn.params["jaxpr"], rows, with_rules)
+        return _is_row_wise(eqn.params["jaxpr"], rows, with_rules)
     if name == "custom_jvp_call":
         # A rule calls its own function, whose rule need not be read again.
         parts = [eqn.params["call_jaxpr"], *([derivative(eqn)] if with_rules else [])]
-        return all(_is_closed_and_row_wise(part, rows, with_rules=False) for part in parts)
+        return all(_is_row_wise(part, rows, with_rules=False) for part in parts)
     if any(s.count(rows) > 1 for s in inputs) or any(s.count(rows) != 1 for s in outputs):
         return False
     if not any(rows in shape for shape in inputs):
@@ -66,10 +60,12 @@ def _keeps_rows_apart(eqn: JaxprEqn, rows: int, with_rules: bool) -> bool:
     return name in _STRUCTURAL or name in _ELEMENTWISE or name == "broadcast_in_dim"
 
 
-def _is_row_wise(jaxpr: Jaxpr, rows: int, with_rules: bool = True) -> bool:
-    return all(
-        _keeps_rows_apart(eqn, rows, with_rules) for eqn in jaxpr.eqns if _has_rows(eqn, rows)
-    )
+def _is_row_wise(code: Any, rows: int, with_rules: bool = True) -> bool:
+    """Whether every step keeps the rows apart. Data that code has captured cannot be resized."""
+    if code is None or getattr(code, "consts", ()):
+        return False
+    steps = (eqn for eqn in opened(code).eqns if _has_rows(eqn, rows))
+    return all(_keeps_rows_apart(eqn, rows, with_rules) for eqn in steps)
 
 
 def is_separable(jaxpr: Jaxpr, rows: int) -> bool:

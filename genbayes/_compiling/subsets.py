@@ -79,21 +79,18 @@ class Subsets:
                     return None
         return labels, np.unique(labels, return_index=True)[1]
 
-    def _on(self, rows: np.ndarray) -> Traced:
+    def _on(self, rows: np.ndarray, size: int) -> Traced:
+        """The version of this size on these rows, which are repeated to fill it."""
+        rows = np.resize(rows, size)
         # All the chains of a fit ask for the same rows, for each stretch of their steps.
         if (last := self._last) and np.array_equal(last[0], rows):
             return last[1]
         assert self._code
-        (jaxpr, data), size = self._code, len(rows)
-        data = [
-            np.take(np.asarray(x), rows, x.shape.index(self._num_rows))
-            if self._num_rows in x.shape
-            else x
-            for x in data
-        ]
+        jaxpr, whole = self._code[0], self._num_rows
+        data = [_take_rows(x, whole, rows) for x in self._code[1]]
         with self._lock:
             if size not in self._by_size:
-                function = partial(_entries, jaxpr, self._num_rows, size)
+                function = partial(_entries, jaxpr, whole, size)
                 z = np.zeros(shapes(jaxpr.invars)[-1])
                 self._by_size[size] = trace(function, data, z, hot=("terms",))
         self._last = last = rows, replace(self._by_size[size], replaceable=data)
@@ -104,24 +101,28 @@ class Subsets:
         size = self._size_for(len(rows))
         if size == self._num_rows:
             return self._whole, rows
-        return self._on(np.resize(rows, size)), np.arange(len(rows))
+        return self._on(rows, size), np.arange(len(rows))
 
-    def _weighted(
-        self, rows: np.ndarray, weights: np.ndarray, size: int
-    ) -> tuple[Traced, np.ndarray]:
-        return self._on(np.resize(rows, size)), np.pad(weights, (0, size - len(rows)))
+    def _weighted(self, rows: np.ndarray, weights: np.ndarray, size: int) -> tuple[Traced, Any]:
+        """The version of this size on these rows, and their weights with 0 for the filling."""
+        return self._on(rows, size), np.pad(weights, (0, size - len(rows)))
 
     def merged(self, weights: np.ndarray) -> tuple[Traced, np.ndarray]:
         """The smallest version that has the same weighted total, and the weights to give it."""
-        rows, totals = np.arange(self._num_rows), weights
+        rows, summed = np.arange(self._num_rows), weights
         if self._num_rows // _SHRINKAGE >= _FEWEST_ROWS and self._code and self._repeats:
             labels, rows = self._repeats
-            totals = np.bincount(labels, weights)
-        used = np.flatnonzero(totals)
+            summed = np.bincount(labels, weights)
+        used = np.flatnonzero(summed)
         size = self._size_for(len(used))
         if size == self._num_rows:
             return self._whole, weights
-        return self._weighted(rows[used], totals[used], size)
+        return self._weighted(rows[used], summed[used], size)
+
+
+def _take_rows(array: Any, num_rows: int, rows: np.ndarray) -> Any:
+    has_rows = num_rows in array.shape
+    return np.take(np.asarray(array), rows, array.shape.index(num_rows)) if has_rows else array
 
 
 def _entries(jaxpr: Jaxpr, rows: int, size: int, data: list[Any], z: Any) -> dict[str, Any]:

@@ -48,11 +48,8 @@ def evaluate(
     return jnp.hstack([value, gradient, extras])
 
 
-def _slopes(
-    program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
-) -> jax.Array:
+def _slopes(program: Program, name: str, data: list[Any], points: Any, directions: Any) -> Any:
     """The derivative of every row at one point, along each of a batch of directions."""
-    points, directions = inputs
     terms = partial(program.call, data, name)
     if not uses(program.select(name), "custom_vjp_call"):
         return jax.vmap(lambda direction: jax.jvp(terms, (points[0],), (direction,))[1])(directions)
@@ -61,11 +58,8 @@ def _slopes(
     return jax.vmap(jax.linear_transpose(pull_back, values))((directions,))[0]
 
 
-def _row_gradients(
-    program: Program, name: str, data: list[Any], inputs: tuple[jax.Array, ...]
-) -> jax.Array:
+def _row_gradients(program: Program, name: str, data: list[Any], points: Any, rows: Any) -> Any:
     """The gradients of a batch of rows at one point, by a backward pass for each."""
-    points, rows = inputs
     values, pull_back = jax.vjp(partial(program.call, data, name), points[0])
     return jax.vmap(pull_back)(jax.nn.one_hot(rows, len(values), dtype=values.dtype))[0]
 
@@ -78,7 +72,7 @@ def _has_slopes(program: Program, name: str) -> bool:
     *data, z = (type_of(v) for v in jaxpr.invars)
     batch = jax.ShapeDtypeStruct((1, *z.shape), z.dtype)
     try:
-        jax.eval_shape(partial(_slopes, program, name), data, (batch, batch))
+        jax.eval_shape(partial(_slopes, program, name), data, batch, batch)
     except Exception:
         return False
     return True
@@ -88,11 +82,11 @@ def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:
     """The gradient of each number in a vector entry, with shape (numbers, coordinates)."""
     if _has_slopes(traced.program, name):
         points = np.broadcast_to(z, (len(z), len(z)))
-        return np.concatenate(list(traced.batches(_slopes, name, points, np.eye(len(z))))).T
+        return traced.map(name, points, np.eye(len(z)), apply=_slopes).T
     rows = np.arange(size_of(traced.program.select(name).outvars[0]))
-    inputs = np.broadcast_to(z, (len(rows), len(z))), rows
-    return np.concatenate(list(traced.batches(_row_gradients, name, *inputs)))
+    return traced.map(name, np.broadcast_to(z, (len(rows), len(z))), rows, apply=_row_gradients)
 
 
-def gradients(program: Program, name: str, data: list[Any], inputs: tuple[jax.Array]) -> jax.Array:
-    return jax.vmap(jax.grad(partial(program.call, data, name)))(*inputs)
+def gradients(program: Program, name: str, data: list[Any], points: jax.Array) -> jax.Array:
+    """The gradient of a scalar entry at each of a batch of points."""
+    return jax.vmap(jax.grad(partial(program.call, data, name)))(points)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import Dependence, Design, Folds, Rows, membership, multinomial
+from genbayes._dependence.design import Dependence, Design, Folds, GroupedDesign, Rows, membership
 from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
@@ -33,27 +33,17 @@ class Clusters(Dependence):
         return ClusterDesign(rows, membership(numbers, rows.counts, count))
 
 
-@dataclass(frozen=True, eq=False)
-class ClusterDesign(Design):
-    members: sparse.csr_array
-
+class ClusterDesign(GroupedDesign):
     unit = "clusters"
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} rows in {self.num_units:,} independent clusters"
 
-    @property
-    def num_units(self) -> int:
-        return self.members.shape[0]
-
-    def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.members @ u, np.ones(self.num_units)
-
     def allows(self, coupled: np.ndarray) -> bool:
         return super().allows(self.members @ coupled)
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
-        return multinomial(rng, count, np.ones(self.num_units)) @ self.members
+        return self._resample_units(rng, count) @ self.members
 
     def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
         return self.members[self._order(self.num_units, rng)]

@@ -34,7 +34,7 @@ def outer_sum(u: np.ndarray, repeats: np.ndarray) -> np.ndarray:
     return (u.T * repeats) @ u
 
 
-def multinomial(rng: np.random.Generator, count: int, copies: np.ndarray) -> np.ndarray:
+def _multinomial(rng: np.random.Generator, count: int, copies: np.ndarray) -> np.ndarray:
     """How often each unit occurs in each of `count` bootstrap resamples of all their copies."""
     total = int(copies.sum())
     return rng.multinomial(total, copies / total, size=count)
@@ -102,9 +102,8 @@ class Design(ABC):
         def block(columns: slice) -> np.ndarray:
             return np.diag(self.variability(u[:, columns], lambda: simulate()[:, columns]))
 
-        return np.concatenate(
-            [block(slice(start, start + _BLOCK)) for start in range(0, u.shape[1], _BLOCK)]
-        )
+        starts = range(0, u.shape[1], _BLOCK)
+        return np.concatenate([block(slice(start, start + _BLOCK)) for start in starts])
 
     def allows(self, coupled: np.ndarray) -> bool:
         """Whether the flagged rows may read each other: whether they lie within one unit."""
@@ -117,7 +116,7 @@ class Design(ABC):
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         """Row weights for `count` bootstrap replicates. `u` holds the rows' gradients."""
-        return multinomial(rng, count, self.counts)
+        return _multinomial(rng, count, self.counts)
 
     def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
         """The rows that arrive at each step of a pass through the data, shuffled by `rng`."""
@@ -141,6 +140,24 @@ class Design(ABC):
         """Of the total of one value for each fold."""
         centred = (by_fold - self.counts @ by_fold / self.num_rows) * (self.counts > 0)
         return float(np.sqrt(self.variability(centred[:, None], lambda: np.zeros((2, 1)))[0, 0]))
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedDesign(Design):
+    """A design whose independent units are groups of rows, which `members` sums."""
+
+    members: sparse.csr_array
+
+    @property
+    def num_units(self) -> int:
+        return self.members.shape[0]
+
+    def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.members @ u, np.ones(self.num_units)
+
+    def _resample_units(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """How often each unit occurs in each of `count` bootstrap replicates."""
+        return _multinomial(rng, count, np.ones(self.num_units))
 
 
 class Dependence(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import Dependence, Design, Folds, Rows, membership, multinomial
+from genbayes._dependence.design import Dependence, Design, Folds, GroupedDesign, Rows, membership
 from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
@@ -34,39 +34,29 @@ class Pairs(Dependence):
     _takes_counts = False
 
     def _design(self, target: Target, rows: Rows) -> Design:
-        sides = [
-            per_row(target, self.first, "Pairs' first"),
-            per_row(target, self.second, "Pairs' second"),
-        ]
+        named = {"Pairs' first": self.first, "Pairs' second": self.second}
+        sides = [per_row(target, side, what) for what, side in named.items()]
         labels = np.column_stack([side.astype(object) for side in sides]).ravel()
         numbers, count = number_labels(labels, np.repeat(rows.counts > 0, 2), "An item of the pair")
         first, second = np.sort(numbers.reshape(-1, 2), axis=1).T
         shared = rows.counts * (first != second)
-        involves = membership(first, rows.counts, count) + membership(second, shared, count)
+        members = membership(first, rows.counts, count) + membership(second, shared, count)
         distinct, pair = np.unique(first * count + second, return_inverse=True)
-        return PairDesign(rows, first, second, involves, membership(pair, shared, len(distinct)))
+        return PairDesign(rows, members, first, second, membership(pair, shared, len(distinct)))
 
 
 @dataclass(frozen=True, eq=False)
-class PairDesign(Design):
-    """`involves` sums the rows of each item, and `same_pair` those that compare the same two."""
+class PairDesign(GroupedDesign):
+    """`members` sums the rows of each item, and `same_pair` those that compare the same two."""
 
     first: np.ndarray
     second: np.ndarray
-    involves: sparse.csr_array
     same_pair: sparse.csr_array
 
     unit = "items"
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} pairs of {self.num_units:,} independent items"
-
-    @property
-    def num_units(self) -> int:
-        return self.involves.shape[0]
-
-    def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.involves @ u, np.ones(self.num_units)
 
     def variability(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
         # Rows that share both of their items have been counted under each.
@@ -79,12 +69,9 @@ class PairDesign(Design):
         That counts a pair's own noise three times where J counts it once, so with few items the
         bootstrap is somewhat wider than J. What items share, which soon dominates, is right.
         """
-        items = multinomial(rng, count, np.ones(self.num_units))
-        return (
-            self.counts
-            * items[:, self.first]
-            * np.where(self.first != self.second, items[:, self.second], 1)
-        )
+        items = self._resample_units(rng, count)
+        partners = np.where(self.first != self.second, items[:, self.second], 1)
+        return self.counts * items[:, self.first] * partners
 
     def steps(self, rng: np.random.Generator | None) -> sparse.csr_array:
         arrival = self._order(self.num_units, rng)
@@ -93,9 +80,9 @@ class PairDesign(Design):
 
     def folds(self, gradients: Callable[[], np.ndarray]) -> Folds:
         share = sparse.diags_array(1 / (1 + (self.first != self.second)))
-        return Folds(self.involves, self.involves @ share, np.ones(self.num_units))
+        return Folds(self.members, self.members @ share, np.ones(self.num_units))
 
     def standard_error(self, by_fold: np.ndarray) -> float:
         # A fold holds half of each of its item's rows, but the item moves the whole of each.
-        sizes = self.involves.sum(1)
+        sizes = self.members.sum(1)
         return 2 * float(np.linalg.norm(by_fold - sizes * by_fold.sum() / sizes.sum()))

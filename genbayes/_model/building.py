@@ -1,6 +1,7 @@
 """Tracing a model into a `Target`."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -82,12 +83,12 @@ def _assign_rows(data: list[Observed]) -> list[DataSite]:
             site.kind,
             site.label,
             blocks[site.rows_key],
-            max(math.prod(site.shape), jnp.size(site.value) if field_of(site.site) is None else 0),
+            max(math.prod(site.shape), jnp.size(site.value) if site.field is None else 0),
             site.is_serial,
             is_scaled=site.scale is not None,
             is_masked=site.kept is not None,
-            is_custom=getattr(site.site["fn"], "is_custom", site.kind == "loss"),
-            field=field_of(site.site),
+            is_custom=getattr(site.fn, "is_custom", site.kind == "loss"),
+            field=site.field,
         )
         for site in data
     ]
@@ -106,10 +107,8 @@ def _axes(site: Site, value: Any, event_dim: int) -> Axes:
     shape = jnp.shape(value)
     plates = {plate.dim - event_dim: plate for plate in site["cond_indep_stack"]}
     # A deterministic site is not broadcast to its plates.
-    return Axes(
-        shape,
-        {i: p.name for i, p in plates.items() if shape[i:][:1] == (p.size,) and -i <= len(shape)},
-    )
+    filled = [i for i in plates if -i <= len(shape) and shape[i] == plates[i].size]
+    return Axes(shape, {i: plates[i].name for i in filled})
 
 
 def build_target(call: Call) -> Target:
@@ -119,12 +118,13 @@ def build_target(call: Call) -> Target:
     axes = {}
 
     def evaluate(fields: dict[str, jax.Array], z: jax.Array) -> dict[str, Any]:
-        sites, jacobians = call.run(partial(latents.constrain, layout, z))
+        sites, jacobians = call.run_at(layout, z)
         data = [Observed(site, fields.get(name)) for name, site in sites.items() if is_data(site)]
         _share_plates(data)
         data_sites[:] = _assign_rows(data)
         terms = [site.by_row(site.terms) for site in data]
-        recorded = {}
+        # JAX sorts the keys of a plain dict, whereas users expect the order of the model.
+        recorded = OrderedDict()
         for name, site in sites.items():
             if name in layout or site["type"] == "deterministic":
                 for part, value in arrays_in(name, site["value"]).items():
@@ -138,9 +138,8 @@ def build_target(call: Call) -> Target:
             "log_jacobian": sum(jnp.sum(value) for value in jacobians.values()),
             "terms": _join(data, terms),
             "site_totals": jnp.stack([jnp.sum(rows) for rows in terms]),
-            # JAX sorts the keys of a dict, whereas users expect the order of the model.
-            "parameters": [{name: sites[name]["value"]} for name in layout],
-            "values": [{name: value} for name, value in recorded.items()],
+            "parameters": OrderedDict((name, sites[name]["value"]) for name in layout),
+            "values": recorded,
             "active": _join(data, [site.by_row(1.0 * site.mask) for site in data]),
             "observed": [(site.value, site.weight, site.mask) for site in data],
             "weights": _join(data, [site.by_row(site.full_weight) for site in data]),

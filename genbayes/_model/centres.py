@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,6 @@ from numpyro.distributions import Distribution, ExpandedDistribution, Independen
 from genbayes._compiling import totals
 from genbayes._compiling.differences import differences
 from genbayes._compiling.tracing import trace
-from genbayes._model import latents
 from genbayes._model.factors import Factor
 from genbayes._model.messages import unwrap
 from genbayes._model.observations import broadcasts_to
@@ -42,18 +40,16 @@ def _location(q: Any) -> Any:
 
 def _pair(site: Observed) -> tuple[Any, Any] | None:
     """A site's observations and their centres, on a scale where the centres move freely."""
-    fn = site.site["fn"]
-    q = fn.predictive if isinstance(fn, Factor) else fn
+    q = site.fn.predictive if isinstance(site.fn, Factor) else site.fn
     q = unwrap(q) if isinstance(q, Distribution) else q
-    centre: Any = getattr(fn, "prediction", None) if q is None else _location(q)
+    centre: Any = getattr(site.fn, "prediction", None) if q is None else _location(q)
     if not (hasattr(centre, "shape") and broadcasts_to(centre.shape, jnp.shape(site.value))):
         return None
     observed, centre = jnp.asarray(site.value, float), jnp.asarray(centre, float)
-    if q is not None and q.support is constraints.nonnegative_integer:
+    support = None if q is None else q.support
+    if support is constraints.nonnegative_integer:
         return jnp.log(observed + 0.5), jnp.log(centre + 0.5)
-    if q is not None and any(
-        q.support is s for s in (constraints.positive, constraints.nonnegative)
-    ):
+    if support is constraints.positive or support is constraints.nonnegative:
         return jnp.log(observed), jnp.log(centre)
     return observed, centre
 
@@ -76,7 +72,7 @@ def residuals_of(target: Target, counts: np.ndarray) -> Residuals:
     weights = counts * target.entry("weights", np.zeros(target.size))
 
     def evaluate(_: None, z: jax.Array) -> dict[str, Any]:
-        sites = target.call.run(partial(latents.constrain, target.layout, z))[0]
+        sites = target.call.run_at(target.layout, z)[0]
         found = []
         for site, rows in ((Observed(sites[data.name]), data.rows) for data in target.sites):
             if (pair := _pair(site)) is not None:

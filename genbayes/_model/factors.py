@@ -13,13 +13,9 @@ import numpyro
 from numpyro.distributions import Distribution, Unit, constraints
 from numpyro.primitives import Messenger
 
-from genbayes._model.observations import (
-    Observations,
-    broadcasts_to,
-    checked_weight,
-    is_concrete,
-    refuse_shapes,
-)
+from genbayes._model import observations
+from genbayes._model.observations import Observations, refuse_shapes
+from genbayes._scoring.arrays import is_traced
 from genbayes._scoring.losses import Loss
 from genbayes._scoring.rules import Rule
 from genbayes._scoring.rules.forms import Form
@@ -31,15 +27,8 @@ class Factor(Unit):
     """A loss or score, already evaluated: only its arrays may cross the edge of a `scan`."""
 
     pytree_data_fields = (
-        "log_factor",
-        "losses",
-        "observed",
-        "valid",
-        "weight",
-        "kept",
-        "prediction",
-        "forms",
-        "settings",
+        *("log_factor", "losses", "observed", "valid", "weight", "kept"),
+        *("prediction", "forms", "settings"),
     )
     pytree_aux_fields = ("name", "kind", "label", "domain", "is_custom")
 
@@ -72,9 +61,7 @@ class Factor(Unit):
         return expanded
 
     def mask(self, mask: Any) -> "Factor":
-        if not broadcasts_to(jnp.shape(mask), self.batch_shape):
-            other = f"its mask has {jnp.shape(mask)}"
-            refuse_shapes(self.name, "the loss", self.batch_shape, other)
+        observations.require_broadcast(self.name, "mask", mask, self.batch_shape)
         masked = copy.copy(self)
         kept = jnp.broadcast_to(mask, self.batch_shape)
         masked.kept = kept if self.kept is None else kept & self.kept
@@ -189,11 +176,11 @@ def _evaluate(
     seen: Observations, function: Callable[[Any], Any], weight: Any, is_field: bool = False
 ) -> Factor:
     losses, valid = seen.losses(function, is_field)
-    weight = checked_weight(seen.name, weight, losses.shape)
+    weight = observations.checked_weight(seen.name, weight, losses.shape)
     factor = Factor(-weight * losses)
     factor.name, factor.domain, factor.observed = seen.name, str(seen.support), seen.values
     factor.losses, factor.valid, factor.weight, factor.forms = losses, valid, weight, ()
-    if is_concrete(weight) and not np.all(weight):
+    if not is_traced(weight) and not np.all(weight):
         factor.kept = np.broadcast_to(weight > 0, losses.shape)
     factor.evaluate = lambda other: weight * function(other)
     return factor

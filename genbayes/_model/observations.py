@@ -13,14 +13,12 @@ from genbayes._model.inputs.widening import as_array
 from genbayes._scoring.arrays import is_traced, namespace, require_constant
 from genbayes._scoring.supports import contains
 
-
-def is_concrete(*values: Any) -> bool:
-    return not is_traced(*values)
+Shape = tuple[int, ...]
 
 
 def as_observed(name: str, obs: Any) -> Any:
     """`obs` as a NumPy array of numbers, unless it is being traced."""
-    if not is_concrete(obs if isinstance(obs, jax.Array) else None):
+    if isinstance(obs, jax.core.Tracer):
         return obs
     array = as_array(obs)
     if array.dtype.kind not in "bif":
@@ -40,13 +38,11 @@ class Observations:
 
     def __init__(self, name: str, obs: Any, support: Constraint) -> None:
         self.name, self.values, self.support = name, as_observed(name, obs), support
-        fixed = support if is_concrete(support) else independent(real, support.event_dim)
+        fixed = independent(real, support.event_dim) if is_traced(support) else support
         with jax.ensure_compile_time_eval():
             self.valid = contains(fixed, self.values)
 
-    def require_aligned(
-        self, shape: tuple[int, ...], other: str, is_entrywise: bool = True
-    ) -> None:
+    def require_aligned(self, shape: Shape, other: str, is_entrywise: bool = True) -> None:
         """Refuse predictions of a shape that would pair an observation with several of them."""
         batch = self.values.shape[: max(self.values.ndim - self.support.event_dim, 0)]
         # A custom loss may take any shapes, such as (n, classes) with (n,), but a column is a slip.
@@ -56,7 +52,7 @@ class Observations:
 
     def require_valid(self, valid: Any, mask: Any) -> None:
         """Raise at once where the values are known. Traced ones are left to `Target`'s checks."""
-        if is_concrete(valid, mask):
+        if not is_traced(valid, mask):
             bad = ~np.asarray(valid) & (True if mask is None else np.asarray(mask))
             if bad.any():
                 refuse_observations(self.name, self.values, bad, str(self.support))
@@ -71,7 +67,7 @@ class Observations:
         valid = valid.all(tuple(range(losses.ndim, valid.ndim)))
         if mask is None or broadcasts_to(jnp.shape(mask), losses.shape):
             self.require_valid(valid, mask)
-        if not (is_concrete(valid) and valid.all()):
+        if is_traced(valid) or not valid.all():
             losses = jnp.where(valid, losses, jnp.nan)
         return losses, jnp.broadcast_to(valid, losses.shape)
 
@@ -109,7 +105,7 @@ def refuse_observations(name: str, obs: np.ndarray, bad: np.ndarray, support: st
     )
 
 
-def refuse_shapes(name: str, what: str, shape: tuple[int, ...], other: str) -> NoReturn:
+def refuse_shapes(name: str, what: str, shape: Shape, other: str) -> NoReturn:
     raise ValueError(
         f"At site '{name}', {what} has shape {shape}, but {other}, so observations would be "
         "counted more than once or matched wrongly. Give one value per observation: drop an "
@@ -117,16 +113,21 @@ def refuse_shapes(name: str, what: str, shape: tuple[int, ...], other: str) -> N
     )
 
 
-def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
     pairs = zip(shape[::-1], full[::-1], strict=False)
     return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
 
 
-def checked_weight(name: str, weight: Any, shape: tuple[int, ...]) -> Any:
+def require_broadcast(name: str, what: str, value: Any, shape: Shape) -> None:
+    """Refuse a weight, scale or mask that does not fit losses of this shape."""
+    if not broadcasts_to(jnp.shape(value), shape):
+        refuse_shapes(name, "the loss", shape, f"its {what} has {jnp.shape(value)}")
+
+
+def checked_weight(name: str, weight: Any, shape: Shape) -> Any:
     weight = as_observed(name, weight)
-    if not broadcasts_to(weight.shape, shape):
-        refuse_shapes(name, "the loss", shape, f"its weight has {weight.shape}")
-    if is_concrete(weight) and (bad := ~(np.isfinite(weight) & (weight >= 0))).any():
+    require_broadcast(name, "weight", weight, shape)
+    if not is_traced(weight) and (bad := ~(np.isfinite(weight) & (weight >= 0))).any():
         raise ValueError(
             f"The weight of site '{name}' must be finite and not negative, but is not in "
             f"{first_rows(bad)}. To leave rows out, give them weight 0."

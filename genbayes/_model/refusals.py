@@ -1,15 +1,14 @@
 """Points at which a target can be evaluated, or else an error that says which site is at fault."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import islice
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from genbayes._compiling.tracing import trace
-from genbayes._model import latents
 from genbayes._model.building import prior_terms
 from genbayes._model.observations import first_rows, refuse_observations
 from genbayes._model.sites import Observed, is_data
@@ -28,13 +27,11 @@ def usable_starts(
     """
     every_row = jax.device_put(np.ones(target.num_rows))
 
-    def first_usable(points: Iterable[np.ndarray]) -> list[np.ndarray]:
-        usable = (
-            z for z in points if np.isfinite(np.r_[target.evaluate(every_row, z, 1.0)[:2]]).all()
-        )
-        return list(islice(usable, count))
+    def is_usable(z: np.ndarray) -> bool:
+        return bool(np.isfinite(np.r_[target.evaluate(every_row, z, 1.0)[:2]]).all())
 
-    starts = first_usable(candidates) or first_usable(fallback())
+    starts = list(islice(filter(is_usable, candidates), count))
+    starts = starts or list(islice(filter(is_usable, fallback()), count))
     if not starts:
         _explain_failure(target, candidates[0])
     return np.resize(starts, (count, target.size))
@@ -43,10 +40,8 @@ def usable_starts(
 def check_gradients(target: Target, points: np.ndarray) -> None:
     """Refuse a site whose loss changes from point to point without ever having a slope."""
     no_rows = jax.device_put(np.zeros(target.num_rows))
-    for index, (site, alone) in enumerate(
-        zip(target.sites, np.eye(len(target.sites)), strict=True)
-    ):
-        totals = []
+    for index, site in enumerate(target.sites):
+        alone, totals = np.eye(len(target.sites))[index], []
         for z in points:
             _, gradient, by_site = target.evaluate(no_rows, z, 0.0, alone)
             if np.any(np.isfinite(gradient) & (gradient != 0)):
@@ -65,10 +60,8 @@ def check_gradients(target: Target, points: np.ndarray) -> None:
 def describe_undefined(target: Target, z: np.ndarray) -> str:
     """Where and why the loss is not a number at `z`, which lies just downhill of a usable point."""
     no_rows = jax.device_put(np.zeros(target.num_rows))
-    totals = target.evaluate(no_rows, z, 0.0)[2]
-    names = [
-        s.name for s, total in zip(target.sites, totals, strict=True) if not np.isfinite(total)
-    ]
+    is_finite = np.isfinite(target.evaluate(no_rows, z, 0.0)[2])
+    names = [target.sites[index].name for index in np.flatnonzero(~is_finite)]
     what = f"The gradient of the loss at {[site.name for site in target.sites]} is NaN or infinite"
     if names:
         rows = first_rows(~np.isfinite(next(target.terms(z[None]))[0]))
@@ -90,18 +83,16 @@ def _explain_failure(target: Target, z: np.ndarray) -> NoReturn:
     data: list[Observed] = []
 
     def inspect(_: None, z: jax.Array) -> dict[str, Any]:
-        sites, jacobians = target.call.run(partial(latents.constrain, target.layout, z))
+        sites, jacobians = target.call.run_at(target.layout, z)
         data[:] = [Observed(site) for site in sites.values() if is_data(site)]
-        rows = [
-            (s.value, s.by_row(s.mask & ~jax.numpy.asarray(s.valid)), s.by_row(s.terms))
+        by_row = [
+            (s.value, *map(s.by_row, [s.mask & ~jnp.asarray(s.valid), s.terms, s.unmasked]))
             for s in data
         ]
-        hidden = [s.by_row(s.unmasked) for s in data]
-        return {"all": (rows, hidden, prior_terms(sites, jacobians))}
+        return {"all": (by_row, prior_terms(sites, jacobians))}
 
-    found = trace(inspect, None, z).map("all", z[None])
-    rows, hidden, priors = jax.tree.map(lambda x: x[0], found)
-    for site, (obs, invalid, terms), unmasked in zip(data, rows, hidden, strict=True):
+    by_row, priors = trace(inspect, None, z).entry("all", z)
+    for site, (obs, invalid, terms, unmasked) in zip(data, by_row, strict=True):
         if invalid.any():
             refuse_observations(site.name, obs, invalid > 0, site.domain)
         if not np.isfinite(terms).all():

@@ -2,30 +2,26 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.distributions import (
-    Distribution,
-    Independent,
-    IntervalCensoredDistribution,
-    Unit,
-    constraints,
-)
+from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-from genbayes._model import observations
+from genbayes._model import latents, observations
 from genbayes._model.factors import Factor
 from genbayes._model.inputs.arguments import check_indexes, copy_argument
 from genbayes._model.messages import Site, is_in_scan, mask_of, notes_of, unwrap
-from genbayes._model.observations import Observations, broadcasts_to, is_concrete, refuse_shapes
+from genbayes._model.observations import Observations
 from genbayes._model.tempering import DataSites
 from genbayes._model.visits import Assign, Visit
-from genbayes._scoring.arrays import namespace
-from genbayes._scoring.rules.forms import Form, measure
+from genbayes._scoring.arrays import is_traced, namespace
+from genbayes._scoring.rules.forms import measure
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
 
@@ -34,7 +30,7 @@ def _support_of(fn: Distribution) -> constraints.Constraint:
     return unwrap(fn).support or constraints.independent(constraints.real, fn.event_dim)
 
 
-def _finite_bounds(fn: IntervalCensoredDistribution, bounds: Any) -> jax.Array:
+def _finite_bounds(fn: dist.IntervalCensoredDistribution, bounds: Any) -> jax.Array:
     """Intervals whose open ends, which may be infinite and are never read, copy the other end."""
     left, right = fn.left_censored, fn.right_censored
     is_open = jnp.stack(jnp.broadcast_arrays(left & ~right, right & ~left), -1)
@@ -62,12 +58,12 @@ class _Screen(Messenger):
             )
         if msg["type"] != "sample" or not msg["is_observed"] or msg["value"] is None:
             return
-        if isinstance(unwrap(msg["fn"]), Unit):
+        if isinstance(unwrap(msg["fn"]), dist.Unit):
             return
         value = observations.as_observed(msg["name"], msg["value"])
         if not _support_of(msg["fn"]).is_discrete:
             value = value.astype(float)
-        elif value.dtype == bool or (is_concrete(value) and _is_whole(value)):
+        elif value.dtype == bool or (not is_traced(value) and _is_whole(value)):
             value = value.astype(int)
         msg["value"] = value
 
@@ -103,17 +99,15 @@ class Call:
         """The model's sites, with latent values from `choose`, and the notes that it left."""
         # The model runs more than once, and may change its arguments in place.
         args = [copy_argument(argument) for argument in self.args]
-        roles = DataSites(self.data_sites)
-        with (
-            handlers.trace() as sites,
-            Assign(choose),
-            handlers.seed(rng_seed=key),
-            roles,
-            _Screen(),
-        ):
+        roles, seeded = DataSites(self.data_sites), handlers.seed(rng_seed=key)
+        with handlers.trace() as sites, Assign(choose), seeded, roles, _Screen():
             self.model(*args, **copy_argument(self.kwargs))
         roles.check_names(must_be_observed=key is None)
         return sites, notes_of(sites)
+
+    def run_at(self, layout: latents.Layout, z: jax.Array) -> tuple[dict[str, Site], Any]:
+        """The model's sites at the unconstrained point `z`, and each latent's log Jacobian."""
+        return self.run(partial(latents.constrain, layout, z))
 
 
 def is_data(site: Site) -> bool:
@@ -132,64 +126,62 @@ class Observed:
     """An observed site, whether a factor or a likelihood, read in one way."""
 
     def __init__(self, site: Site, replacement: Any = None) -> None:
-        self.site, self.name, fn = site, site["name"], site["fn"]
+        fn = self.fn = site["fn"]
+        self.site, self.name, self.field = site, site["name"], field_of(site)
+        self.kept = fn.kept if isinstance(fn, Factor) else mask_of(fn)
+        self.mask = True if self.kept is None else self.kept
         if isinstance(fn, Factor):
             self.kind, self.label, self.domain = fn.kind, fn.label, fn.domain
-            self.value, self.weight, self.kept = fn.observed, fn.weight, fn.kept
+            self.value, self.weight = fn.observed, fn.weight
             self.valid, self.losses = fn.valid, -fn.log_factor
             if replacement is not None and fn.evaluate:
                 self.losses = jnp.where(self.mask, fn.evaluate(replacement), 0)
         else:
-            self.value, self.weight, self.kept = site["value"], 1.0, mask_of(fn)
+            self.value, self.weight = site["value"], 1.0
             self._read_density(fn)
-        self.shape = jnp.shape(self.losses)
-        self.scale = site["scale"]
+        # The label shows neither what a rule takes from the support, nor the traced values that
+        # a user's own function closes over.
+        self.forms, self.settings = getattr(fn, "forms", ()), getattr(fn, "settings", ())
+        self.shape, self.scale = jnp.shape(self.losses), site["scale"]
         if self.scale is not None:
             self.scale = observations.as_observed(self.name, self.scale)
-            if not broadcasts_to(self.scale.shape, self.shape):
-                refuse_shapes(
-                    self.name, "the loss", self.shape, f"its scale has {self.scale.shape}"
-                )
+            observations.require_broadcast(self.name, "scale", self.scale, self.shape)
         self.is_serial = is_in_scan(site)
         self.axis, self.rows_key = self._find_rows()
 
     def _read_density(self, fn: Distribution) -> None:
         support, inner = _support_of(fn), unwrap(fn)
         self.domain = str(support)
-        if isinstance(inner, Unit):
+        if isinstance(inner, dist.Unit):
             self.kind, self.label, self.valid = "loss", f"factor {self.name}", True
             self.losses = -fn.log_prob(self.value)
             return
         self.kind = "likelihood"
         self.label = f"log {measure(support)}"
         # NumPyro's own support check calls NumPy on a NumPy value, even if the bounds are traced.
-        value = self.value if is_concrete(support) else jnp.asarray(self.value)
+        value = jnp.asarray(self.value) if is_traced(support) else self.value
         checked = self.value
-        if isinstance(inner, Independent) and (kept := mask_of(inner.base_dist)) is not None:
+        if isinstance(inner, dist.Independent) and (kept := mask_of(inner.base_dist)) is not None:
             kept = jnp.reshape(kept, jnp.shape(kept) + (1,) * inner.base_dist.event_dim)
             checked = value = jnp.where(kept, value, support.feasible_like(value))
-        elif isinstance(inner, IntervalCensoredDistribution):
+        elif isinstance(inner, dist.IntervalCensoredDistribution):
             checked = value = _finite_bounds(inner, value)
             support = constraints.independent(support, 1)
         seen = Observations(self.name, checked, support)
         seen.require_aligned(fn.batch_shape, "its distribution or plate has")
         seen.require_valid(seen.valid, self.kept)
         self.valid, self.losses = seen.valid, -fn.log_prob(value)
-        if not is_concrete(self.valid, self.kept):
+        if is_traced(self.valid, self.kept):
             self.losses = jnp.where(self.valid | ~jnp.asarray(self.mask), self.losses, jnp.nan)
 
     def _find_rows(self) -> tuple[int | None, Hashable]:
         """The axis that indexes rows, and a key that is equal for sites that share them."""
         plates = self.site["cond_indep_stack"]
-        if field_of(self.site) is not None:
+        if self.field is not None:
             return 0, self.name
         if plates and not self.is_serial:
             return plates[-1].dim, (plates[-1].name, plates[-1].size)
         return (0, self.shape[0]) if self.shape else (None, self.name)
-
-    @property
-    def mask(self) -> Any:
-        return True if self.kept is None else self.kept
 
     @property
     def terms(self) -> jax.Array:
@@ -205,20 +197,9 @@ class Observed:
         return jnp.broadcast_to(jnp.where(self.mask, weight, 0.0), self.shape)
 
     @property
-    def forms(self) -> tuple[Form, ...]:
-        """What the site's rule takes from the support, which its label does not say."""
-        return getattr(self.site["fn"], "forms", ())
-
-    @property
-    def settings(self) -> tuple[Any, ...]:
-        """The traced values that a user's own function closes over, which its label cannot show."""
-        return getattr(self.site["fn"], "settings", ())
-
-    @property
     def unmasked(self) -> jax.Array:
         """The losses as they were before any mask hid them."""
-        fn = self.site["fn"]
-        if isinstance(fn, Factor):
+        if isinstance(fn := self.fn, Factor):
             return jnp.where(fn.valid, fn.losses, 0)
         if self.kept is None or self.kind != "likelihood":
             return self.losses
@@ -234,8 +215,7 @@ class Observed:
 
     def coupling(self) -> jax.Array:
         """How far the losses of some rows move when the other rows observe something else."""
-        fn = self.site["fn"]
-        testable = isinstance(fn, Factor) and fn.is_custom and field_of(self.site) is None
+        testable = isinstance(fn := self.fn, Factor) and fn.is_custom and self.field is None
         if not (testable and fn.evaluate and self.shape and jnp.ndim(self.value)):
             return jnp.zeros(())
         xp = namespace(self.value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -170,10 +170,9 @@ class Target:
             if total_in_blocks(self.traced.program, self.num_rows) is None:
                 return None
             weights = uneven(self.num_rows)
-            total = partial(
-                self.traced.program.compiled(totals.total_with_gradient), self.traced.data
-            )
-            return weights, jax.device_get(total(Blocked(weights), self._trial.point))
+            total = self.traced.program.compiled(totals.total_with_gradient)
+            found = total(self.traced.data, Blocked(weights), self._trial.point)
+            return weights, jax.device_get(found)
 
         return self._trial.passes(attempt)
 
@@ -203,9 +202,8 @@ class Target:
                 return self.traced, form
         traced, weights = self._subsets.merged(weights)
         prepared = jax.device_put(weights)
-        return traced, Blocked(
-            prepared
-        ) if traced is self.traced and self._sums_in_blocks else prepared
+        in_blocks = traced is self.traced and self._sums_in_blocks
+        return traced, Blocked(prepared) if in_blocks else prepared
 
     def evaluate(
         self, prepared: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
@@ -266,12 +264,11 @@ class Target:
         return self.traced.map("log_jacobian", points)
 
     def prior_gradients(self, points: np.ndarray) -> np.ndarray:
-        return np.concatenate(list(self.traced.batches(totals.gradients, "log_prior", points)))
+        return self.traced.map("log_prior", points, apply=totals.gradients)
 
     def constrain(self, points: np.ndarray, *, deterministic: bool = True) -> dict[str, np.ndarray]:
         """The values of the latent sites, and of the deterministic ones, in the model's order."""
-        values = self.traced.map("values" if deterministic else "parameters", points)
-        return {name: value for entry in values for name, value in entry.items()}
+        return dict(self.traced.map("values" if deterministic else "parameters", points))
 
     def entry(self, name: str, z: np.ndarray) -> Any:
         """An output that is much the same at any `z`: "active", "observed" or "coupling"."""

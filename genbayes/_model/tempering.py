@@ -11,7 +11,7 @@ from numpyro.primitives import Messenger
 from genbayes._model import observations
 from genbayes._model.factors import Factor
 from genbayes._model.messages import Site, is_part_of_a_prior, unwrap
-from genbayes._scoring.arrays import require_constant
+from genbayes._scoring.arrays import is_traced, require_constant
 
 
 def refuse_discrete(name: str) -> None:
@@ -118,7 +118,7 @@ def tempered(
     >>> trace["theta"]["scale"], trace["y"]["scale"]
     (None, 0.5)
     """
-    if observations.is_concrete(eta):
+    if not is_traced(eta):
         check_eta(eta)
     names = DataSites(data_sites).names
 

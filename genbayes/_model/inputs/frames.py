@@ -46,9 +46,6 @@ class Column(np.ndarray):
     def __reduce__(self) -> Any:
         return _labelled, (np.asarray(self), self._index, self._name, self._categories)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__reduce__()
-
     @property
     def __array_priority__(self) -> float:
         # A pandas timestamp would otherwise claim the arithmetic, and then decline it.
@@ -216,6 +213,8 @@ class _Wrapped:
 class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
     """A data frame that becomes a matrix when it meets a parameter."""
 
+    ndim = 2
+
     @classmethod
     def of(cls, table: Any) -> "Frame":
         """A widened copy of a data frame from pandas, or from any library that names columns."""
@@ -224,10 +223,6 @@ class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
         # Columns are taken by position, because their names may repeat.
         columns = {i: _widened(table.iloc[:, i]) for i in range(table.shape[1])}
         return cls(pd.DataFrame(columns, table.index).set_axis(table.columns, axis=1))
-
-    @property
-    def ndim(self) -> int:
-        return 2
 
     @property
     def values(self) -> np.ndarray:

@@ -24,17 +24,16 @@ def _by_name(call: Call) -> dict[Any, Any]:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether this is a dataclass that holds data, and not one such as a loss that is called."""
-    return is_dataclass(value) and hasattr(value, "__dict__") and not callable(value)
+    """Whether this is a namespace or a dataclass of data, and not a loss or the like to call."""
+    holds_data = is_dataclass(value) and hasattr(value, "__dict__") and not callable(value)
+    return holds_data or isinstance(value, SimpleNamespace)
 
 
 def _combined(new: Call, old: Call, combine: Callable[[Any, Any], Any]) -> Call:
     """`new`, with `combine(value, fitted value)` in place of each value that the fit had too."""
 
     def within(value: Any, fitted: Any) -> Any:
-        if type(value) is type(fitted) and (
-            isinstance(value, SimpleNamespace) or _is_record(value)
-        ):
+        if type(value) is type(fitted) and _is_record(value):
             fields = within(*(copy_argument(dict(vars(x))) for x in (value, fitted)))
             value = copy.copy(value)
             vars(value).update(fields)
@@ -92,16 +91,17 @@ def conformed(new: Call, old: Call) -> Call:
     return _combined(new, old, _conformed)
 
 
+def _pairs(new: Call, old: Call) -> list[tuple[Any, ...]]:
+    """Each value among the new arguments, with the value that the fit had in its place."""
+    pairs: list[tuple[Any, ...]] = []
+    _combined(new, old, lambda *pair: pairs.append(pair))
+    return pairs
+
+
 def lost_columns(new: Call, old: Call) -> list[Any]:
     """The columns that a frame had in the fit, and lacks now."""
-    lost: list[Any] = []
-
-    def note(value: Any, fitted: Any) -> None:
-        if isinstance(value, Frame) and isinstance(fitted, Frame):
-            lost.extend(name for name in fitted.columns if name not in value)
-
-    _combined(new, old, note)
-    return lost
+    frames = [pair for pair in _pairs(new, old) if all(isinstance(x, Frame) for x in pair)]
+    return [name for value, fitted in frames for name in fitted.columns if name not in value]
 
 
 def _lengths(value: Any, fitted: Any) -> tuple[int, int, int] | None:
@@ -122,12 +122,9 @@ def _lengths(value: Any, fitted: Any) -> tuple[int, int, int] | None:
 def row_counts(new: Call, old: Call, site_rows: set[int]) -> list[tuple[int, int]]:
     """For each set of rows among the arguments, its old length and its new one."""
     counts: dict[int, int] = {}
-
-    def note(value: Any, fitted: Any) -> None:
+    for value, fitted in _pairs(new, old):
         if (lengths := _lengths(value, fitted)) and min(lengths[:2]):
             counts[lengths[0]] = max(counts.get(lengths[0], 0), lengths[1])
-
-    _combined(new, old, note)
     # A model with lags has fewer rows than its arguments, which are then the longest ones.
     chosen = sorted(site_rows & counts.keys()) or sorted(counts)[-1:]
     return [(length, counts[length]) for length in chosen]

@@ -43,12 +43,8 @@ _NOTHING = (
 def _arrays_behind(site: Site) -> list[Any]:
     if site["type"] == "deterministic":
         return list(arrays_in("", site["value"]).values())
-    fn = site["fn"]
-    fn = (
-        (fn.prediction if fn.predictive is None else fn.predictive)
-        if isinstance(fn, Factor)
-        else unwrap(fn)
-    )
+    if isinstance(fn := unwrap(site["fn"]), Factor):
+        fn = fn.prediction if fn.predictive is None else fn.predictive
     # A density with no normaliser is no pytree, and holds its arrays as attributes.
     parts = jax.tree.leaves(getattr(fn, "q", fn))
     inner = jax.tree.leaves([vars(x) if isinstance(x, Unnormalized) else x for x in parts])
@@ -121,7 +117,7 @@ def _is_unmoved(alone: Forecast | Exception, joined: Forecast | Exception, total
 
 def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[int, int]) -> bool:
     """Whether these new rows must be run after the fitted ones. If that fails too, it raises."""
-    old, new = np.split(np.arange(sum(counts)), counts[:1])
+    old, new = np.split(np.arange(total := sum(counts)), counts[:1])
 
     def on(*rows: np.ndarray) -> Forecast | Exception:
         stacked = new_rows.rearranged(call, target.call, counts, np.concatenate(rows))
@@ -130,9 +126,8 @@ def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[i
     def predicted(*runs: Any) -> Iterator[tuple[np.ndarray, ...]]:
         """The arrays behind the data sites, or behind all sites if those give nothing, by run."""
         names = [site.name for site in target.sites if site.name in runs[0]] or runs[0]
-        return (
-            x for name in names for x in zip(*(run.get(name, ()) for run in runs), strict=False)
-        )
+        for name in names:
+            yield from zip(*(run.get(name, ()) for run in runs), strict=False)
 
     def is_unaffected(rows: np.ndarray, others: np.ndarray) -> bool | None:
         """Whether `others` change nothing for `rows`; None if the model cannot run on so many."""
@@ -140,20 +135,17 @@ def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[i
         alone = on(rows, np.resize(rows, 2 * len(others)), rows)
         if isinstance(mixed, Exception) or isinstance(alone, Exception):
             return None if isinstance(mixed, Exception) and isinstance(alone, Exception) else False
-        return all(
-            _ends_agree(a, b, len(rows), 2 * sum(counts)) for a, b in predicted(mixed, alone)
-        )
+        return all(_ends_agree(a, b, len(rows), 2 * total) for a, b in predicted(mixed, alone))
 
     stands_alone = is_unaffected(new, old)
     if stands_alone is None or (stands_alone and is_unaffected(old, new) is not False):
         return False
     # The model may only have sorted, filtered or regrouped its rows.
     runs = on(old), on(new), on(old, new)
-    if not any(isinstance(run, Exception) for run in runs) and all(
-        _is_union(*arrays) for arrays in predicted(*runs)
-    ):
+    all_ran = not any(isinstance(run, Exception) for run in runs)
+    if all_ran and all(_is_union(*arrays) for arrays in predicted(*runs)):
         return False
-    if not _is_unmoved(runs[0], runs[2], sum(counts)):
+    if not _is_unmoved(runs[0], runs[2], total):
         raise ValueError(_READS_OTHER_ROWS)
     return True
 

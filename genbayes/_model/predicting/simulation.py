@@ -1,5 +1,6 @@
 """Predictions and replicated data, for each draw of the parameters."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -81,15 +82,15 @@ def predictor(
 
     def predict(_: None, values: dict[str, jax.Array], key: jax.Array) -> dict[str, Any]:
         model_key, key = jax.random.split(as_key(key))
-        sites, predictions = call.run(partial(fitted_value, values), model_key)[0], []
+        sites, predictions = call.run(partial(fitted_value, values), model_key)[0], OrderedDict()
         for index, (site_name, site) in enumerate(sites.items()):
             found = site["value"] if site["type"] in ("sample", "deterministic") else None
             if site.get("is_observed") and site["type"] == "sample":
                 found = _fresh(site, jax.random.fold_in(key, index))
             for name, value in arrays_in(site_name, found).items():
                 if name not in names or value.shape != values[name].shape:
-                    predictions.append({name: kept(value)})
-                    sizes[name] = predictions[-1][name].size
+                    predictions[name] = kept(value)
+                    sizes[name] = predictions[name].size
         return {"sites": predictions}
 
     inputs = {name: example[name][0] for name in names}, np.zeros(2, np.uint32)
@@ -101,8 +102,7 @@ def predictor(
         if call is not target.call:
             cure = f"Use the fit's numbers for the groups. {_FOR_NEW_GROUPS}"
             check_ranges(traced, *inputs, names=("sites",), cure=cure)
-        found = traced.map("sites", {name: values[name] for name in names}, keys)
-        return {name: value for entry in found for name, value in entry.items()}
+        return dict(traced.map("sites", {name: values[name] for name in names}, keys))
 
     return run
 
