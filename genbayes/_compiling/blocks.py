@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from genbayes._compiling import row_axis
-from genbayes._compiling.program import Program
+from genbayes._compiling.program import PROGRAMS_KEPT, Program
 
+# The arrays of one block fit in the cache. With fewer blocks, a second compilation does not pay.
 _ROWS = 4096
 _FEWEST_BLOCKS = 48
 
@@ -33,6 +34,7 @@ def weighted_sum(weights: jax.Array, terms: jax.Array) -> jax.Array:
 
 
 def _slice(array: jax.Array, rows: int, start: jax.Array) -> jax.Array:
+    """The block of rows from `start` on, or the whole array if no axis has `rows` entries."""
     if rows not in array.shape:
         return array
     # XLA copies a flat run of memory much faster than it does short rows.
@@ -43,9 +45,13 @@ def _slice(array: jax.Array, rows: int, start: jax.Array) -> jax.Array:
     return lax.optimization_barrier(part).reshape(*before, _ROWS, *after)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=PROGRAMS_KEPT)
 def total_in_blocks(program: Program, rows: int) -> Total | None:
-    """`total(data, weights, z)`, unless the rows are few or not separate, or this is no CPU."""
+    """A function from the data, the row weights and z to the total loss, summed in blocks.
+
+    It is None where blocks would be wrong or no faster: if the rows are few or read each other, or
+    if the device is not a CPU.
+    """
     if rows < _FEWEST_BLOCKS * _ROWS or jax.default_backend() != "cpu":
         return None
     if not row_axis.is_separable(jaxpr := program.select("terms"), rows):

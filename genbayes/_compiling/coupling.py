@@ -18,9 +18,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from genbayes._compiling import jaxprs
 from genbayes._compiling.jaxprs import fingerprint, inputs_of, opened, size_of, type_of, uses
-from genbayes._compiling.program import Program, Traced
+from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced
 from genbayes._compiling.rewriting import Rewriter
 
+# To pool is to combine the values of several rows, as these primitives may.
 _LINEAR_POOLS = {"reduce_sum", "cumsum", "dot_general", "scatter-add"}
 _LOOPS = {"scan", "while"}
 _POOLS = {
@@ -33,12 +34,19 @@ _POOLS = {
 _KEEPS_LINEAR = {*jaxprs.LINEAR, "select_n", "gather", "convert_element_type", "scatter-add"}
 # A kernel matrix that is factorised is the covariance of a prior, and no longer the rows' data.
 _FACTORISATIONS = {"cholesky", "eigh", "lu", "svd"}
+# Each nudge costs one evaluation, and a few are enough to meet a row that is in a risk set.
 _NUDGED_ROWS = 8
+# A value moves by this share of itself: far more than rounding, and too little to overflow.
+_NUDGE = 0.1
+# Far from 0, a row's share of a sum can underflow, so the point is also shrunk by this factor.
+_SHRINKAGE = 1000
 # XLA may round a loss differently beside a nudged row. One row in 10⁸ still moves a mean by more.
 _ROUNDING = 1e-12
 
 
 class _Inlined(Rewriter):
+    """Runs code with its inner functions written out in place."""
+
     keeps_derivatives = False
 
 
@@ -73,7 +81,7 @@ class _Suspect(NamedTuple):
     evidence: str
 
 
-class _Flow:
+class _DataFlow:
     """How the parameters and the data of `rows` rows flow through code with no inner functions."""
 
     def __init__(self, jaxpr: Jaxpr, rows: int) -> None:
@@ -97,9 +105,11 @@ class _Flow:
         return size_of(v) > 0 and size_of(v) % self.rows == 0
 
     def _is_mixed(self, v: Var) -> bool:
+        """Whether `v` depends on both the parameters and the data."""
         return v in self.moving and v in self.from_data
 
     def _classify(self, eqn: JaxprEqn) -> None:
+        """Record this step's results as linear predictors or as residuals, if they are either."""
         name = eqn.primitive.name
         mixed = [v for v in inputs_of(eqn) if self._is_mixed(v)]
         # A matrix times a latent value for each row is a process, whatever the matrix holds.
@@ -173,6 +183,7 @@ class _Flow:
         return _Suspect(v, self.rows, axis, evidence)
 
     def suspects(self) -> Iterator[_Suspect]:
+        """The values that are pooled across rows in a way that might couple their losses."""
         own = {flag: self._reaching_losses(by_lookup=flag) for flag in (True, False)}
         for eqn in self.jaxpr.eqns:
             result, name = max(eqn.outvars, key=size_of, default=None), eqn.primitive.name
@@ -207,14 +218,15 @@ class _Suspects:
     values: list[_Suspect]
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=PROGRAMS_KEPT)
 def _suspects(program: Program, lengths: tuple[int, ...], is_custom: bool) -> _Suspects | None:
+    """The values to nudge in the row losses, or None if nothing is pooled suspiciously."""
     jaxpr = program.select_whole("terms")
     if not uses(jaxpr, *_POOLS):
         return None
     code = jax.make_jaxpr(partial(_Inlined().run, jaxpr))(*(type_of(v) for v in jaxpr.invars))
     flat = _without_repeats(opened(code))
-    found = [suspect for rows in lengths for suspect in _Flow(flat, rows).suspects()]
+    found = [suspect for rows in lengths for suspect in _DataFlow(flat, rows).suspects()]
     found = [suspect for suspect in found if is_custom or suspect.evidence != "risk set"]
     return _Suspects(code, flat, list(dict.fromkeys(found))) if found else None
 
@@ -234,8 +246,8 @@ class _Nudged(Rewriter):
                 index = index if axis is None else jax.lax.broadcasted_iota(int, value.shape, axis)
                 is_moved = (index == self.row) & (self.which == number)
                 # The zeros of a matrix say who is not at risk, and must stay.
-                shift = 0.1 if value.size == rows else 0.0
-                value = jnp.where(is_moved, 1.1 * value + shift, value)
+                shift = _NUDGE if value.size == rows else 0.0
+                value = jnp.where(is_moved, (1 + _NUDGE) * value + shift, value)
         return value
 
     def step(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -261,10 +273,11 @@ def _reads_outcome(suspects: _Suspects, v: Var, fixed: list[Any], outcomes: list
 def rows_reached(
     traced: Traced, lengths: set[int], z: np.ndarray, is_custom: bool
 ) -> Iterator[np.ndarray]:
-    """For some rows in the middle of the data, which losses change with that row's pooled values.
+    """Flags for the losses that change when one row's pooled values are nudged, nudge by nudge.
 
-    `lengths` are the sizes that an axis of rows may have. A loss that `is_custom` can hold the
-    outcome anywhere, even in the order of its rows. Most models yield nothing.
+    The nudged rows lie in the middle of the data, and most models yield nothing. `lengths` are the
+    sizes that an axis of rows may have. A loss that `is_custom` can hold the outcome anywhere, even
+    in the order of its rows.
     """
     suspects = _suspects(traced.program, tuple(sorted(lengths - {1})), is_custom)
     if suspects is None:
@@ -282,8 +295,7 @@ def rows_reached(
         is_harmless = evidence == "total" and not is_hidden
         if is_harmless and not _reads_outcome(suspects, variable, traced.fixed, outcomes):
             continue
-        # Far from 0, a row's share of a pool can underflow.
-        for point in [z / 1000] if evidence == "risk set" else [z, z / 1000]:
+        for point in [z / _SHRINKAGE] if evidence == "risk set" else [z, z / _SHRINKAGE]:
             before = terms(point, -1, 0)
             rounding = _ROUNDING * (abs(before) + np.median(abs(before)))
             middle = np.linspace(rows / 4, 3 * rows / 4, _NUDGED_ROWS).astype(int)

@@ -30,7 +30,11 @@ class _Subtractions(Rewriter):
 
 
 def differences(traced: Traced, z: jax.Array) -> list[jax.Array]:
-    """The last such difference in the row losses at `z`, which is the residual, if there is one."""
+    """The residuals at `z` in a list of one array, or an empty list if there are none.
+
+    They are taken to be the last difference, in the code of the row losses, between an array of
+    data and a value that depends on the parameters.
+    """
     reader = _Subtractions({id(z): z}, [])
     reader.run(traced.program.select_whole("terms"), *traced.fixed, z)
     return reader.found[-1:]

@@ -22,7 +22,7 @@ from genbayes._compiling.jaxprs import type_of, uses
 from genbayes._compiling.program import Program, Traced
 from genbayes._compiling.rewriting import Rewriter
 
-# Two are valid as probabilities or scales, and two are far enough apart to cross any kink.
+# Two are valid as probabilities or variances, and two are far enough apart to cross any kink.
 _STAND_INS = (0.37, 0.81, -30.0, 30.0)
 # A negative index is moved this far down, to tell it from one that was never going to wrap.
 _WRAPPED = 2**30
@@ -123,6 +123,7 @@ class _WithStandIns(Rewriter):
         return result + self.stand_in * lost.sum() * pattern
 
     def _like(self, result: Any) -> jax.Array:
+        """The stand-in in the type of `result`. As a boolean, it is rounded to the nearer one."""
         return (self.stand_in > 0.5 if result.dtype == bool else self.stand_in).astype(result.dtype)
 
 

@@ -84,7 +84,11 @@ def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 
 def fingerprint(item: Any, with_rules: bool = True) -> Hashable:
-    """Everything that a jaxpr computes, with the data that its inner functions have captured."""
+    """A hashable value that is equal for two jaxprs only if they compute the same thing.
+
+    It includes the data that inner functions have captured, and `with_rules` the code of any custom
+    derivatives.
+    """
     if isinstance(item, Jaxpr | ClosedJaxpr):
         jaxpr = opened(item)
         numbers: dict[Var, Hashable] = {
@@ -115,6 +119,7 @@ def fingerprint(item: Any, with_rules: bool = True) -> Hashable:
 def _settings(eqn: JaxprEqn, with_rules: bool) -> Hashable:
     if eqn.primitive.name not in CUSTOM_DERIVATIVES:
         return fingerprint(sorted(eqn.params.items()), with_rules)
-    # A rule is a new closure on every trace, so its code stands for it. That calls the function.
+    # A derivative's rule is a new closure on every trace, so its code stands for it. That code
+    # calls the function again, whose rule must not be read a second time.
     rule = fingerprint(derivative(eqn), with_rules=False) if with_rules else None
     return fingerprint(eqn.params["call_jaxpr"], with_rules=False), rule

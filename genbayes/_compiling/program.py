@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import DropVar, Jaxpr, Literal, Var
+from jax.extend.core import DropVar, Jaxpr, Var
 
 from genbayes._compiling.jaxprs import fingerprint, inputs_of, largest, pruned
 
@@ -18,25 +18,31 @@ from genbayes._compiling.jaxprs import fingerprint, inputs_of, largest, pruned
 # three times slower. That pays while no array that a parameter moves is larger than this.
 _QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _SMALL_ENTRIES = 4000
-_PROGRAMS_KEPT = 16
+# Enough for the models of one analysis, while a loop over many models does not fill the memory.
+PROGRAMS_KEPT = 16
+# A batch makes no array over 16 MB. A short list of inputs is padded, so its length is capped too.
 _BATCH_ELEMENTS = 2**21
+_LARGEST_BATCH = 128
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
-_FREE = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
+_NOT_STORED = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
 
 # A function of a program, the name of an entry, the data, and a batch of each input.
 OnBatch = Callable[..., Any]
 
 
-def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[Jaxpr, Jaxpr]:
-    """Split off the work on data alone that the `hot` outputs need, to be done only once."""
+def _split_off_data_work(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Any]) -> tuple[Jaxpr, Jaxpr]:
+    """Code for the work on the data alone that the `hot` outputs need, and code for the rest.
+
+    The first runs only once, and its results become further inputs of the second.
+    """
     fixed, moving = list(jaxpr.invars[:num_fixed]), list(jaxpr.invars[num_fixed:])
-    from_data, varying, steady = set(fixed), set(moving), []
+    from_data, varying, constant = set(fixed), set(moving), []
     for eqn in jaxpr.eqns:
         inputs = set(inputs_of(eqn))
         if eqn.effects or inputs & varying:
             varying.update(eqn.outvars)
         else:
-            steady.append(eqn)
+            constant.append(eqn)
             from_data.update(eqn.outvars if inputs & from_data else ())
 
     needed = {v for v in hot if isinstance(v, Var)}
@@ -44,12 +50,12 @@ def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[
     rest = []
     for eqn in reversed(jaxpr.eqns):
         is_needed = not needed.isdisjoint(eqn.outvars)
-        if is_needed and eqn.outvars[0] in from_data and eqn.primitive.name not in _FREE:
+        if is_needed and eqn.outvars[0] in from_data and eqn.primitive.name not in _NOT_STORED:
             stored += [v for v in eqn.outvars if not isinstance(v, DropVar)]
             continue
         rest.append(eqn)
         needed.update(inputs_of(eqn) if is_needed else ())
-    prepare = jaxpr.replace(invars=fixed, outvars=stored, eqns=steady, effects=frozenset())
+    prepare = jaxpr.replace(invars=fixed, outvars=stored, eqns=constant, effects=frozenset())
     main = jaxpr.replace(invars=fixed + stored + moving, eqns=rest[::-1])
     return pruned(prepare), main
 
@@ -57,7 +63,8 @@ def _hoist(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Var | Literal]) -> tuple[
 class Program:
     """The code of a traced function that returns a dict, and whatever is compiled from it.
 
-    Programs that compute the same thing are equal, and hold no data.
+    Each item of the dict is called an entry, and the `hot` ones are those that a sampler evaluates
+    at every step. Programs that compute the same thing are equal, and hold no data.
     """
 
     reads_32_bit_data = False
@@ -83,9 +90,9 @@ class Program:
     @cached_property
     def _parts(self) -> tuple[Jaxpr, Jaxpr]:
         hot = [self._jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(self._hot))]
-        return _hoist(self._jaxpr, self._num_fixed, hot)
+        return _split_off_data_work(self._jaxpr, self._num_fixed, hot)
 
-    def _largest(self, name: str) -> int:
+    def _largest_array(self, name: str) -> int:
         """The size of the largest array that is made on the way to an entry."""
         if name not in self._sizes:
             jaxpr = self.select(name)
@@ -95,7 +102,7 @@ class Program:
 
     def batch_size(self, name: str) -> int:
         """For how many inputs to evaluate an entry at once, so that no array grows large."""
-        return int(np.clip(_BATCH_ELEMENTS // self._largest(name), 1, 128))
+        return int(np.clip(_BATCH_ELEMENTS // self._largest_array(name), 1, _LARGEST_BATCH))
 
     def precomputed(self, fixed: list[Any]) -> list[Any]:
         """The results of the work on the data alone, which need not be done again at each step."""
@@ -125,7 +132,7 @@ class Program:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""
         key = function, static
         if key not in self._compiled:
-            is_small = all(self._largest(name) <= _SMALL_ENTRIES for name in self._hot)
+            is_small = all(self._largest_array(name) <= _SMALL_ENTRIES for name in self._hot)
             options = _QUICK_COMPILER if is_small else None
             jitted = jax.jit(partial(function, self, *static), compiler_options=options)
             self._compiled.setdefault(key, jitted)
@@ -144,10 +151,10 @@ def _call_batch(program: Program, name: str, data: list[Any], *inputs: Any) -> A
     return jax.vmap(partial(program.call, data, name))(*inputs)
 
 
-@lru_cache(maxsize=_PROGRAMS_KEPT)
+@lru_cache(maxsize=PROGRAMS_KEPT)
 def first_equal(program: Program) -> Program:
     """The earliest of the recent programs that equal this one, with its compiled code."""
-    if sys.platform == "linux" and first_equal.cache_info().currsize == _PROGRAMS_KEPT:
+    if sys.platform == "linux" and first_equal.cache_info().currsize == PROGRAMS_KEPT:
         # glibc would keep the memory of dropped programs, in pieces too scattered to use again.
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
@@ -156,7 +163,11 @@ def first_equal(program: Program) -> Program:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A program with its own copy of the arrays that it was traced with."""
+    """A program with its own copy of the arrays that it was traced with.
+
+    `constants` are the arrays that the function read for itself. `replaceable` is its first
+    argument, for which other data of the same shapes may be put.
+    """
 
     program: Program
     constants: list[Any]

@@ -15,10 +15,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
 
 from genbayes._compiling.jaxprs import LINEAR, inputs_of, largest, opened, pruned, size_of
-from genbayes._compiling.program import Program
+from genbayes._compiling.program import PROGRAMS_KEPT, Program
 
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
 MIN_ENTRIES = 40_000
+# The curvature of this many features takes 2 MB, and is still quick to multiply by.
 _MAX_FEATURES = 512
 # The form holds a product for each pair of features, and must be this much smaller than the data.
 _ENTRIES_PER_PRODUCT = 10
@@ -36,10 +37,10 @@ class Quadratic(NamedTuple):
 
 
 class Split(NamedTuple):
-    """`head` takes the data and z to a few features, and `tail` those to the row losses."""
+    """The code of the row losses in two parts, the second of which is quadratic in the features."""
 
-    head: Jaxpr
-    tail: Jaxpr
+    to_features: Jaxpr
+    to_losses: Jaxpr
 
 
 def _degree(eqn: JaxprEqn, inputs: list[float]) -> list[float]:
@@ -72,7 +73,7 @@ def _degrees(jaxpr: Jaxpr, inputs: Sequence[float]) -> list[float]:
     return read(jaxpr.outvars)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=PROGRAMS_KEPT)
 def split(program: Program) -> Split | None:
     """The row losses as a quadratic in a few features, if they are one and that would pay."""
     jaxpr = program.select("terms")
@@ -104,19 +105,23 @@ def split(program: Program) -> Split | None:
 
 
 def _features(parts: Split, data: list[Any], z: jax.Array) -> tuple[jax.Array, Any]:
-    return ravel_pytree(jax.core.eval_jaxpr(parts.head, (), *data, z))
+    return ravel_pytree(jax.core.eval_jaxpr(parts.to_features, (), *data, z))
 
 
 def expand(
     program: Program, data: list[Any], weights: jax.Array, z: jax.Array, with_curvature: jax.Array
 ) -> Quadratic:
-    """The total loss round `z`. Its curvature is the same everywhere, and is optional."""
+    """The total loss as a quadratic form centred at `z`.
+
+    The curvature is costly and the same at every centre, so it is left as 0 unless `with_curvature`
+    is true.
+    """
     parts = split(program)
     assert parts is not None
     centre, unravel = _features(parts, data, z)
 
     def total(features: jax.Array) -> jax.Array:
-        return weights @ jax.core.eval_jaxpr(parts.tail, (), *data, *unravel(features))[0]
+        return weights @ jax.core.eval_jaxpr(parts.to_losses, (), *data, *unravel(features))[0]
 
     def curvature() -> jax.Array:
         along = partial(jax.jvp, jax.grad(total), (centre,))
@@ -130,9 +135,12 @@ def expand(
 
 
 def evaluate(program: Program, data: list[Any], form: Quadratic, z: jax.Array) -> tuple[Any, Any]:
-    """The total loss at `z`, and the size of the terms that the form adds to its value."""
+    """The total loss at `z`, and the magnitude of the terms that were added to get it.
+
+    Rounding error is in proportion to that magnitude, which grows away from the centre.
+    """
     parts = split(program)
     assert parts is not None
     step = _features(parts, data, z)[0] - form.centre
-    reach = abs(step) @ abs(form.slope) + abs(step) @ abs(form.curvature) @ abs(step) / 2
-    return form.value + step @ (form.slope + form.curvature @ step / 2), reach
+    magnitude = abs(step) @ abs(form.slope) + abs(step) @ abs(form.curvature) @ abs(step) / 2
+    return form.value + step @ (form.slope + form.curvature @ step / 2), magnitude

@@ -39,6 +39,7 @@ def _has_rows(eqn: JaxprEqn, rows: int) -> bool:
 
 
 def _keeps_rows_apart(eqn: JaxprEqn, rows: int, with_rules: bool) -> bool:
+    """Whether each row of this step's results reads only the same row of its operands."""
     name, inputs, outputs = eqn.primitive.name, shapes(eqn.invars), shapes(eqn.outvars)
     if name == "jit":
         return _is_row_wise(eqn.params["jaxpr"], rows, with_rules)
@@ -62,7 +63,7 @@ def _keeps_rows_apart(eqn: JaxprEqn, rows: int, with_rules: bool) -> bool:
 
 def _is_row_wise(code: Any, rows: int, with_rules: bool = True) -> bool:
     """Whether every step keeps the rows apart. Data that code has captured cannot be resized."""
-    if code is None or getattr(code, "consts", ()):
+    if code is None or getattr(code, "consts", None):
         return False
     steps = (eqn for eqn in opened(code).eqns if _has_rows(eqn, rows))
     return all(_keeps_rows_apart(eqn, rows, with_rules) for eqn in steps)

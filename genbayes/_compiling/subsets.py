@@ -15,7 +15,7 @@ from genbayes._compiling import row_axis, totals
 from genbayes._compiling.jaxprs import shapes
 from genbayes._compiling.program import Traced
 from genbayes._compiling.tracing import trace
-from genbayes._compiling.trial import Trial, applies, uneven
+from genbayes._compiling.trial import Trial, uneven, unless_it_fails
 
 _ENTRIES = ("log_prior", "terms")
 # Each size is compiled apart, so sizes are far between, and stop where a gradient is cheap anyway.
@@ -31,7 +31,7 @@ class Subsets:
 
     def __init__(self, whole: Traced, trial: Trial) -> None:
         self._whole, self._num_rows, self._trial = whole, trial.num_rows, trial
-        self._is_proven: dict[int, bool] = {}
+        self._passed_trial: dict[int, bool] = {}
         self._by_size: dict[int, Traced] = {}
         self._last: tuple[np.ndarray, Traced] | None = None
         self._lock = threading.Lock()
@@ -41,7 +41,7 @@ class Subsets:
         """The row-wise code of the entries, and the data that it reads."""
         jaxpr = self._whole.program.select(*_ENTRIES)
         jaxpr, is_read = dce_jaxpr(jaxpr, True, [False] * len(self._whole.data) + [True])
-        if not applies(partial(row_axis.is_separable, jaxpr, self._num_rows)):
+        if not unless_it_fails(partial(row_axis.is_separable, jaxpr, self._num_rows)):
             return None
         return jaxpr, [x for x, read in zip(self._whole.data, is_read, strict=False) if read]
 
@@ -50,12 +50,15 @@ class Subsets:
         size = self._num_rows
         while size // _SHRINKAGE >= max(count, _FEWEST_ROWS):
             size //= _SHRINKAGE
-        if size < self._num_rows and size not in self._is_proven:
-            self._is_proven[size] = self._trial.passes(partial(self._attempt, size))
-        return size if self._is_proven.get(size) else self._num_rows
+        if size < self._num_rows and size not in self._passed_trial:
+            self._passed_trial[size] = self._trial.passes(partial(self._attempt, size))
+        return size if self._passed_trial.get(size) else self._num_rows
 
     def _attempt(self, size: int) -> tuple[np.ndarray, Any] | None:
-        """The total of up to `size` distinct rows from all over the data, with their repeats."""
+        """Row weights for the trial, and the total that the version of this size gives them.
+
+        The weights fall on up to `size` distinct rows from all over the data, and on their repeats.
+        """
         if not self._code:
             return None
         labels, rows = self._repeats or (np.arange(self._num_rows),) * 2
@@ -67,7 +70,10 @@ class Subsets:
 
     @cached_property
     def _repeats(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """A number for each row, equal where rows are, and one row of each; if few are distinct."""
+        """A label for each row, which equal rows share, and the first row with each label.
+
+        It is None if too many rows are distinct for merging them to reach a smaller size.
+        """
         assert self._code
         labels = np.zeros(self._num_rows, int)
         for array in (np.asarray(x) for x in self._code[1] if self._num_rows in x.shape):

@@ -1,4 +1,4 @@
-"""The compiled functions of a target: its energy under row weights, and its derivatives."""
+"""The compiled functions of a target: its total loss under row weights, and its derivatives."""
 
 from functools import lru_cache, partial
 from typing import Any
@@ -10,12 +10,12 @@ import numpy as np
 from genbayes._compiling import quadratic
 from genbayes._compiling.blocks import Blocked, total_in_blocks, weighted_sum
 from genbayes._compiling.jaxprs import size_of, type_of, uses
-from genbayes._compiling.program import Program, Traced
+from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced
 from genbayes._compiling.quadratic import Quadratic
 
 
 def total_loss(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> jax.Array:
-    """The loss of all rows, under weights that `Target.bind` has prepared."""
+    """The loss of all rows, under weights that `Target.fastest_total` has prepared."""
     if isinstance(prepared, Quadratic):
         return quadratic.evaluate(program, data, prepared, z)[0]
     if isinstance(prepared, Blocked) and (total := total_in_blocks(program, len(prepared.weights))):
@@ -30,13 +30,16 @@ def total_with_gradient(program: Program, data: list[Any], prepared: Any, z: jax
 def evaluate(
     program: Program, size: int, data: list[Any], prepared: Any, packed: jax.Array
 ) -> jax.Array:
-    """A weighted sum of the prior, the rows and the sites, then its gradient, then extras.
+    """One vector that holds the value of an objective, its gradient, and some extras.
 
-    The extras are each site's total loss, or for a `Quadratic` the size of what cancels in it.
+    `packed` holds the `size` coordinates of z, a weight for the prior, and one for each site; one
+    vector each way is the cheapest to transfer. The objective is the weighted loss of the rows and
+    of the sites, less the weighted log prior. The extras are each site's total loss, or for a
+    `Quadratic` the magnitude of its terms.
     """
     z, prior, sites = jnp.split(packed, [size, size + 1])
 
-    def energy(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def objective(z: jax.Array) -> tuple[jax.Array, jax.Array]:
         if isinstance(prepared, Quadratic):
             loss, extras = quadratic.evaluate(program, data, prepared, z)
         else:
@@ -44,7 +47,7 @@ def evaluate(
             loss = weighted_sum(prepared, terms) + weighted_sum(sites, extras)
         return loss - prior[0] * program.call(data, "log_prior", z), extras
 
-    (value, extras), gradient = jax.value_and_grad(energy, has_aux=True)(z)
+    (value, extras), gradient = jax.value_and_grad(objective, has_aux=True)(z)
     return jnp.hstack([value, gradient, extras])
 
 
@@ -64,7 +67,7 @@ def _row_gradients(program: Program, name: str, data: list[Any], points: Any, ro
     return jax.vmap(pull_back)(jax.nn.one_hot(rows, len(values), dtype=values.dtype))[0]
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=PROGRAMS_KEPT)
 def _has_slopes(program: Program, name: str) -> bool:
     """Whether `_slopes` can run. An ODE solver's backward pass, for one, cannot be transposed."""
     if not uses(jaxpr := program.select(name), "custom_vjp_call"):

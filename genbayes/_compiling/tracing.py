@@ -96,12 +96,15 @@ def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJa
 
 
 def _mixes_widths(error: Exception) -> bool:
+    """Whether JAX has complained that 32-bit numbers met 64-bit ones."""
     return isinstance(error, TypeError) and any(dtype in str(error) for dtype in _NARROW)
 
 
 def _rewritten(
     rewriter: Rewriter, closed: ClosedJaxpr, outputs: Any, inputs: Any
 ) -> tuple[ClosedJaxpr, Any]:
+    """The same code and shapes, traced anew through `rewriter`."""
+
     def function(*inputs: Any) -> Any:
         # Integers take the width that they were traced with; real numbers are never rounded.
         pairs = zip(jax.tree.leaves(inputs), opened(closed).invars, strict=True)
@@ -119,7 +122,7 @@ def trace(
 ) -> Traced:
     """Trace `function(replaceable, *inputs)`, where `replaceable` is data that may be swapped."""
 
-    def once() -> Traced:
+    def run() -> Traced:
         closed, outputs = run_abstractly(function, replaceable, *inputs)
         if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
             raise TypeError(
@@ -135,10 +138,11 @@ def trace(
         num_fixed = len(constants) + len(jax.tree.leaves(replaceable))
         return Traced(first_equal(Program(jaxpr, num_fixed, outputs, hot)), constants, replaceable)
 
-    traced = once()
+    traced = run()
+    # A 32-bit constant may be a stale copy of a 64-bit array. If it survives, it is genuine.
     types = {c.dtype.name for c in traced.constants if isinstance(c, np.ndarray)}
     if types & _NARROW and not traced.program.reads_32_bit_data:
         _forget_narrowed_globals()
-        traced = once()
+        traced = run()
         traced.program.reads_32_bit_data = True
     return traced

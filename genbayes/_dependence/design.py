@@ -10,6 +10,7 @@ from scipy import sparse
 
 from genbayes._model.target import Target
 
+# A pass keeps a sparse row for each step, so with huge counts it would fill the memory.
 MAX_STEPS = 10_000_000
 # J's diagonal is found in blocks of this many columns, which are still quick as matrices.
 _BLOCK = 32
@@ -110,7 +111,10 @@ class Design(ABC):
         return bool(np.count_nonzero(coupled) < 2)
 
     def correction(self, size: float) -> float:
-        """The factor by which fitting `size` parameters has shrunk J. It is Stata's."""
+        """The factor that makes up for the shrinking of J by fitting `size` parameters.
+
+        It is the small-sample correction that Stata uses.
+        """
         units, entries = self.num_units, self.num_rows * self.rows.entries_per_row
         return units / max(units - 1, 1) * max(entries - 1, 1) / max(entries - size, 1)
 
@@ -132,12 +136,13 @@ class Design(ABC):
         return np.arange(count) if rng is None or self.keeps_order else rng.permutation(count)
 
     def folds(self, gradients: Callable[[], np.ndarray]) -> Folds:
+        """The folds of leave-one-out. `gradients` gives the rows' gradients, if they are needed."""
         rows = len(self.counts)
         one_copy = membership(np.arange(rows), 1.0 * (self.counts > 0), rows)
         return Folds(one_copy, one_copy, self.counts)
 
     def standard_error(self, by_fold: np.ndarray) -> float:
-        """Of the total of one value for each fold."""
+        """The standard error of the sum of `by_fold`, which has one value for each fold."""
         centred = (by_fold - self.counts @ by_fold / self.num_rows) * (self.counts > 0)
         return float(np.sqrt(self.variability(centred[:, None], lambda: np.zeros((2, 1)))[0, 0]))
 

@@ -9,6 +9,11 @@ import numpy as np
 from genbayes._dependence.design import Design
 from genbayes._model.target import DataSite
 
+# With a diagonal near 1, an eigenvalue that is negative by less than this is rounding error.
+_ROUNDING = 1e-12
+# This keeps a column of zeros from dividing by 0, and its square does not underflow.
+_LEAST_SPREAD = np.finfo(float).tiny ** 0.25
+
 
 @dataclass(frozen=True, eq=False)
 class FieldDesign(Design):
@@ -35,8 +40,8 @@ class FieldDesign(Design):
                 cross = terms[edges[:, 0]].T @ terms[edges[:, 1]]
                 total += cross + cross.T
             # Near a phase transition the sum over neighbours can fail to be a covariance.
-            spread = np.sqrt(np.sum(u**2, axis=0)) + np.finfo(float).tiny ** 0.25
-            if np.linalg.eigvalsh(total / np.outer(spread, spread))[0] > -1e-12:
+            spread = np.sqrt(np.sum(u**2, axis=0)) + _LEAST_SPREAD
+            if np.linalg.eigvalsh(total / np.outer(spread, spread))[0] > -_ROUNDING:
                 return total
         others = np.delete(u, np.r_[tuple(site.rows for site in self.sites)], axis=0)
         return others.T @ others + np.atleast_2d(np.cov(simulate().T))

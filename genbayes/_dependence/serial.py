@@ -10,6 +10,16 @@ from scipy import sparse
 from genbayes._dependence.design import Dependence, Design, Folds, Rows
 from genbayes._model.target import Target
 
+# Among columns of length 1, a singular value below this is rounding error.
+_RANK_TOLERANCE = 1e-10
+# The usual cap in prewhitening, which keeps 1 / (1 − ρ) from exploding near a unit root.
+_MAX_AUTOCORRELATION = 0.97
+# A fold drops the neighbours that are more correlated than this, up to a quarter of the series on
+# each side, so that half of it is always left.
+_WEAK_CORRELATION = 0.1
+# Each end is one of this many parts, so that it lies well clear of the rows in the middle half.
+_PARTS_OF_SERIES = 8
+
 
 @dataclass(frozen=True)
 class Serial(Dependence):
@@ -54,12 +64,12 @@ def _autoregressions(u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     """Uncorrelated series, their first autocorrelations, and the loadings that give back `u`."""
     norms = np.linalg.norm(u, axis=0)
     left, singular, _ = np.linalg.svd(u / np.where(norms > 0, norms, 1), full_matrices=False)
-    white = left[:, singular > 1e-10]
+    white = left[:, singular > _RANK_TOLERANCE]
     cross = white[1:].T @ white[:-1]
     rho, rotation = np.linalg.eigh((cross + cross.T) / 2)
     # Independent rows alone would spread the eigenvalues this far from 0.
     noise = np.sqrt(2 * white.shape[1] / len(u)) + 1 / np.sqrt(len(u))
-    unbiased = np.clip(rho + (1 + 3 * rho) / len(u), -0.97, 0.97)
+    unbiased = np.clip(rho + (1 + 3 * rho) / len(u), -_MAX_AUTOCORRELATION, _MAX_AUTOCORRELATION)
     series = white @ rotation
     return series, np.where(abs(rho) > noise, unbiased, 0), series.T @ u
 
@@ -75,9 +85,11 @@ class SerialDesign(Design):
 
     @property
     def _window(self) -> int:
+        """The number of lags: the user's, or else Newey and West's rule of thumb."""
         return int(4 * (self.num_rows / 100) ** (2 / 9)) if self.lags is None else self.lags
 
     def _persistence(self, u: np.ndarray) -> float:
+        """The largest first autocorrelation, in size, of any combination of the columns."""
         return np.max(abs(_autoregressions(u * self.counts[:, None])[1]), initial=0)
 
     def variability(self, u: np.ndarray, simulate: Callable[[], np.ndarray]) -> np.ndarray:
@@ -90,7 +102,7 @@ class SerialDesign(Design):
 
     def allows(self, coupled: np.ndarray) -> bool:
         """A row may be read on one side of it, or nearby, but not at both ends of the series."""
-        end = -(-len(coupled) // 8)
+        end = -(-len(coupled) // _PARTS_OF_SERIES)
         return not (coupled[:end].any() and coupled[-end:].any())
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
@@ -107,7 +119,7 @@ class SerialDesign(Design):
         rows, reach = len(self.counts), self.lags
         if reach is None:
             rho = self._persistence(gradients())
-            reach = min(int(np.log(0.1) / np.log(rho)), rows // 4) if rho else 0
+            reach = min(int(np.log(_WEAK_CORRELATION) / np.log(rho)), rows // 4) if rho else 0
         offsets = range(-reach, reach + 1)
         band = sparse.diags_array([1.0] * len(offsets), offsets=offsets, shape=(rows, rows))
         alone = super().folds(gradients)

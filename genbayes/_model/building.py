@@ -18,7 +18,7 @@ from genbayes._model.sites import Call, Observed, field_of, is_data
 from genbayes._model.target import Axes, DataSite, Target
 
 
-def _survey(call: Call) -> tuple[Layout, dict[str, np.ndarray]]:
+def _layout_and_fields(call: Call) -> tuple[Layout, dict[str, np.ndarray]]:
     """The layout of the latent sites, and the observation of each single field or network."""
     layout: Layout = {}
     fields = {}
@@ -65,6 +65,7 @@ def _share_plates(data: list[Observed]) -> None:
 
 
 def _assign_rows(data: list[Observed]) -> list[DataSite]:
+    """Each site's description, with its place in the vector of all rows."""
     if not data:
         raise ValueError(
             "The model has no data: no loss_factor, score_factor or sample site has obs=, or "
@@ -113,11 +114,12 @@ def _axes(site: Site, value: Any, event_dim: int) -> Axes:
 
 def build_target(call: Call) -> Target:
     """Trace the model. This computes nothing, and compiles nothing."""
-    layout, fields = _survey(call)
+    layout, fields = _layout_and_fields(call)
     data_sites: list[DataSite] = []
     axes = {}
 
     def evaluate(fields: dict[str, jax.Array], z: jax.Array) -> dict[str, Any]:
+        """All that is ever asked of the model at `z`. Each entry is compiled only when needed."""
         sites, jacobians = call.run_at(layout, z)
         data = [Observed(site, fields.get(name)) for name, site in sites.items() if is_data(site)]
         _share_plates(data)

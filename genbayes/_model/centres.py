@@ -18,8 +18,11 @@ from genbayes._model.observations import broadcasts_to
 from genbayes._model.sites import Observed
 from genbayes._model.target import Target
 
-# A guess needs only so many of a site's observations: this number, or ten for each parameter.
+# A first guess gains little from more of a site's observations than the larger of these numbers.
 _ENOUGH = 2_000
+_ENOUGH_PER_PARAMETER = 10
+# The usual continuity correction, which gives a count of 0 a logarithm.
+_HALF_COUNT = 0.5
 
 # From z to the residuals, and to the slopes of the centres with shape (residuals, coordinates).
 Residuals = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -38,8 +41,11 @@ def _location(q: Any) -> Any:
     return None
 
 
-def _pair(site: Observed) -> tuple[Any, Any] | None:
-    """A site's observations and their centres, on a scale where the centres move freely."""
+def _observed_and_centre(site: Observed) -> tuple[Any, Any] | None:
+    """A site's observations and their centres, or None if it has no centres.
+
+    Counts and positive values are returned as logarithms, in which a centre is nearer to linear.
+    """
     q = site.fn.predictive if isinstance(site.fn, Factor) else site.fn
     q = unwrap(q) if isinstance(q, Distribution) else q
     centre: Any = getattr(site.fn, "prediction", None) if q is None else _location(q)
@@ -48,7 +54,7 @@ def _pair(site: Observed) -> tuple[Any, Any] | None:
     observed, centre = jnp.asarray(site.value, float), jnp.asarray(centre, float)
     support = None if q is None else q.support
     if support is constraints.nonnegative_integer:
-        return jnp.log(observed + 0.5), jnp.log(centre + 0.5)
+        return jnp.log(observed + _HALF_COUNT), jnp.log(centre + _HALF_COUNT)
     if support is constraints.positive or support is constraints.nonnegative:
         return jnp.log(observed), jnp.log(centre)
     return observed, centre
@@ -64,18 +70,19 @@ def _rows_to_use(weights: np.ndarray, count: int) -> np.ndarray:
 
 
 def residuals_of(target: Target, counts: np.ndarray) -> Residuals:
-    """Each observation less its prediction, or less the centre of its distribution.
+    """A function from z to the residuals, and to the gradients of their centres.
 
-    If no site has either, they are read from the code of the losses. Masked observations are NaN.
+    A residual is an observation less its prediction, or less the centre of its distribution. If no
+    site has either, they are read from the code of the losses. Masked observations give NaN.
     """
-    enough = max(_ENOUGH, 10 * target.size)
+    enough = max(_ENOUGH, _ENOUGH_PER_PARAMETER * target.size)
     weights = counts * target.entry("weights", np.zeros(target.size))
 
     def evaluate(_: None, z: jax.Array) -> dict[str, Any]:
         sites = target.call.run_at(target.layout, z)[0]
         found = []
         for site, rows in ((Observed(sites[data.name]), data.rows) for data in target.sites):
-            if (pair := _pair(site)) is not None:
+            if (pair := _observed_and_centre(site)) is not None:
                 residuals = jnp.atleast_1d(pair[0] - pair[1])
                 if site.axis is not None and site.shape == residuals.shape:
                     residuals = jnp.moveaxis(jnp.where(site.mask, residuals, jnp.nan), site.axis, 0)

@@ -103,7 +103,7 @@ def loss_factor(
     seen = Observations(name, obs, getattr(loss, "support", constraints.real))
     if is_array := hasattr(prediction, "shape") or isinstance(prediction, Number):
         seen.require_aligned(jnp.shape(prediction), "the prediction has", isinstance(loss, Loss))
-    factor = _evaluate(seen, partial(loss, prediction), weight)
+    factor = _factor_of(seen, partial(loss, prediction), weight)
     factor.kind, factor.label, factor.is_custom = "loss", _label(loss), not isinstance(loss, Loss)
     factor.settings = traced_settings(loss)
     factor.prediction = prediction if is_array else None
@@ -127,7 +127,7 @@ def score_factor(
     rule
         One of `gb.rules`, or any `rule(q, obs)` with one value per observation.
     q
-        The quoted distribution: one of NumPyro's, or an `Unnormalized`.
+        The predictive distribution: one of NumPyro's, or an `Unnormalized`.
     obs
         The observations. With None, the site adds nothing, and records a draw from `q` if `q` can
         be simulated.
@@ -155,7 +155,7 @@ def score_factor(
     seen = Observations(name, obs, q.support)
     seen.require_aligned(q.batch_shape, "q has batch shape")
     is_field = isinstance(q, Unnormalized) and q.field(seen.values) is not None
-    factor = _evaluate(seen, partial(rule, q), weight, is_field)
+    factor = _factor_of(seen, partial(rule, q), weight, is_field)
     factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
     factor.predictive, factor.settings = q, traced_settings(rule)
     if isinstance(rule, Rule):
@@ -172,7 +172,7 @@ def _check_callable(name: str, function: Any, call: str, other: type, other_verb
         raise TypeError(f"Site '{name}' needs a function {call}, not {function!r}.")
 
 
-def _evaluate(
+def _factor_of(
     seen: Observations, function: Callable[[Any], Any], weight: Any, is_field: bool = False
 ) -> Factor:
     losses, valid = seen.losses(function, is_field)
@@ -211,6 +211,8 @@ class _Simulator(Distribution):
 
 
 class _NotLatent(Messenger):
+    """Marks a draw as observed, so that no sampler takes it for a parameter."""
+
     def process_message(self, msg: dict[str, Any]) -> None:
         msg["is_observed"] = True
 
@@ -223,6 +225,7 @@ def simulator(q: Distribution | Unnormalized | None) -> Distribution | None:
 
 
 def _record_draw(name: str, q: Distribution | Unnormalized) -> None:
+    """Record a draw from `q` that adds nothing to the density, if the model has a seed."""
     with _NotLatent():
         key = numpyro.prng_key()
         if key is not None and (source := simulator(q)) is not None:

@@ -1,6 +1,5 @@
 """A model's latent sites, laid end to end in one unconstrained vector."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -13,11 +12,13 @@ from numpyro.distributions.transforms import Transform
 
 from genbayes._model.messages import Site, leave_note, mask_of, unwrap
 from genbayes._model.tempering import refuse_discrete
-from genbayes._model.visits import Visit
+from genbayes._model.visits import Choice, Visit
 
 
 @dataclass(frozen=True)
 class Latent:
+    """A latent site's place in the unconstrained vector, and its shape there."""
+
     name: str
     start: int
     shape: tuple[int, ...]
@@ -60,7 +61,10 @@ def discover(layout: Layout, visit: Visit, site: Site) -> Any:
 
 
 def constrain(layout: Layout, z: jax.Array, visit: Visit, site: Site) -> Any:
-    """The site's value at `z`. Its note is the log Jacobian, which no mask or scale touches."""
+    """The site's value at `z`.
+
+    The log Jacobian is left as a note on the site, so that no mask or scale touches it.
+    """
     latent, transform = layout[visit.name], _bijection(site)
     free = z[latent.span].reshape(latent.shape)[visit.step]
     value = transform(free)
@@ -75,8 +79,8 @@ def constrain(layout: Layout, z: jax.Array, visit: Visit, site: Site) -> Any:
     return value
 
 
-def unconstrain(choose: Callable[[Visit, Site], Any], visit: Visit, site: Site) -> Any:
-    """The value that `choose` gives. Its note is the same value, unconstrained."""
+def unconstrain(choose: Choice, visit: Visit, site: Site) -> Any:
+    """The value that `choose` gives. Its unconstrained form is left as a note on the site."""
     shape = site["fn"].shape(site["kwargs"]["sample_shape"])
     value = jnp.broadcast_to(jnp.asarray(choose(visit, site), float), shape)
     leave_note(site, _bijection(site).inv(value))

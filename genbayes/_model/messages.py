@@ -19,7 +19,7 @@ def unwrap(fn: Distribution) -> Distribution:
 
 
 def mask_of(fn: Distribution) -> Any:
-    """What all the masks round a distribution keep, or None."""
+    """The entries that every mask round a distribution keeps, or None if it has no mask."""
     mask = None
     while isinstance(fn, ExpandedDistribution | MaskedDistribution):
         if isinstance(fn, MaskedDistribution):

@@ -15,6 +15,9 @@ from genbayes._scoring.supports import contains
 
 Shape = tuple[int, ...]
 
+# Enough rows to find the fault by, in a message that stays short.
+_ROWS_LISTED = 5
+
 
 def as_observed(name: str, obs: Any) -> Any:
     """`obs` as a NumPy array of numbers, unless it is being traced."""
@@ -58,7 +61,10 @@ class Observations:
                 refuse_observations(self.name, self.values, bad, str(self.support))
 
     def losses(self, function: Callable[[Any], Any], is_field: bool) -> tuple[jax.Array, Any]:
-        """`function` of the observations, with NaN for invalid ones, and which those are not."""
+        """The loss that `function` gives each observation, and whether that one is valid.
+
+        An invalid observation has a loss of NaN, if it is not refused at once.
+        """
         mask, obs, valid = numpyro.get_mask(), self.values, self.valid
         usable = valid & mask if mask is not None and jnp.shape(mask) == valid.shape else valid
         losses = jnp.asarray(function(self._filled(usable)))
@@ -89,8 +95,8 @@ class Observations:
 def first_rows(flags: np.ndarray) -> str:
     """The first flagged indexes of the leading axis, for a message."""
     rows = np.flatnonzero(np.reshape(flags, (len(np.atleast_1d(flags)), -1)).any(1))
-    listed = ", ".join(map(str, rows[:5])) + (f" and {len(rows) - 5} more" * (len(rows) > 5))
-    return f"row{'s' * (len(rows) > 1)} {listed}"
+    listed, more = ", ".join(map(str, rows[:_ROWS_LISTED])), len(rows) - _ROWS_LISTED
+    return f"row{'s' * (len(rows) > 1)} {listed}" + f" and {more} more" * (more > 0)
 
 
 def refuse_observations(name: str, obs: np.ndarray, bad: np.ndarray, support: str) -> NoReturn:

@@ -19,7 +19,7 @@ from genbayes._model.inputs.arguments import check_indexes, copy_argument
 from genbayes._model.messages import Site, is_in_scan, mask_of, notes_of, unwrap
 from genbayes._model.observations import Observations
 from genbayes._model.tempering import DataSites
-from genbayes._model.visits import Assign, Visit
+from genbayes._model.visits import Assign, Choice
 from genbayes._scoring.arrays import is_traced, namespace
 from genbayes._scoring.rules.forms import measure
 from genbayes._scoring.unnormalized import Field, Unnormalized
@@ -41,7 +41,7 @@ def _is_whole(values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all() and (np.floor(values) == values).all())
 
 
-class _Screen(Messenger):
+class _CheckSites(Messenger):
     """Refuses what only SVI can fit, and gives observed values the type that their site expects."""
 
     def process_message(self, msg: Site) -> None:
@@ -93,14 +93,12 @@ class Call:
         parts = jax.tree.leaves([self.args, self.kwargs], lambda x: hasattr(x, "shape"))
         return {x.shape[0] for x in parts if getattr(x, "shape", ())}
 
-    def run(
-        self, choose: Callable[[Visit, Site], Any], key: Any = None
-    ) -> tuple[dict[str, Site], dict[str, Any]]:
+    def run(self, choose: Choice, key: Any = None) -> tuple[dict[str, Site], dict[str, Any]]:
         """The model's sites, with latent values from `choose`, and the notes that it left."""
         # The model runs more than once, and may change its arguments in place.
         args = [copy_argument(argument) for argument in self.args]
         roles, seeded = DataSites(self.data_sites), handlers.seed(rng_seed=key)
-        with handlers.trace() as sites, Assign(choose), seeded, roles, _Screen():
+        with handlers.trace() as sites, Assign(choose), seeded, roles, _CheckSites():
             self.model(*args, **copy_argument(self.kwargs))
         roles.check_names(must_be_observed=key is None)
         return sites, notes_of(sites)
@@ -123,7 +121,12 @@ def field_of(site: Site) -> Field | None:
 
 
 class Observed:
-    """An observed site, whether a factor or a likelihood, read in one way."""
+    """An observed site, whether a factor or a likelihood, read in one way.
+
+    `losses` includes the factor's weight and any mask, and `terms` the site's scale as well. `kept`
+    is None where there is no mask, and `mask` is then True. A `replacement` is scored in place of
+    what the site observed.
+    """
 
     def __init__(self, site: Site, replacement: Any = None) -> None:
         fn = self.fn = site["fn"]
@@ -214,7 +217,10 @@ class Observed:
         return values.sum(others) if others else values
 
     def coupling(self) -> jax.Array:
-        """How far the losses of some rows move when the other rows observe something else."""
+        """The largest relative change in the losses of some rows when the other rows are altered.
+
+        It is 0 where each row reads only its own observation. Only a user's own loss is tested.
+        """
         testable = isinstance(fn := self.fn, Factor) and fn.is_custom and self.field is None
         if not (testable and fn.evaluate and self.shape and jnp.ndim(self.value)):
             return jnp.zeros(())

@@ -18,13 +18,14 @@ from genbayes._model.latents import Latent, Layout
 from genbayes._model.sites import Call
 from genbayes._scoring.unnormalized import Field
 
+# In double precision, this many values take 8 GB.
 MAX_STORED_VALUES = 1_000_000_000
 # Up to this size an identity adjustment is nearly free, and lets `Sandwich` share compiled code.
 FREE_ADJUSTMENT_SIZE = 32
 # A quadratic form is expanded anew when its terms are this much larger than their sum.
 _MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
-_MAX_REACH = 1e10
+_MAX_MAGNITUDE = 1e10
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -58,7 +59,7 @@ class CurvatureAdjustment(NamedTuple):
 
 
 class Weighting(NamedTuple):
-    """One posterior of a target: prior(z) · exp(−weights · terms(warp(z)))."""
+    """One posterior of a target: prior(z) · exp(−weights · terms(adjustment(z)))."""
 
     weights: np.ndarray
     adjustment: CurvatureAdjustment | None = None
@@ -73,6 +74,8 @@ class Axes(NamedTuple):
 
 @dataclass(frozen=True)
 class DataSite:
+    """What is known of a data site without running the model. `rows` is its part of the terms."""
+
     name: str
     kind: str
     label: str
@@ -181,6 +184,7 @@ class Target:
         return self._expanded(weights, z) if self._is_quadratic else jax.device_put(weights)
 
     def _expanded(self, weights: np.ndarray, z: np.ndarray) -> quadratic.Quadratic:
+        """The quadratic form centred at `z`. The same weights as last time reuse its curvature."""
         program = self.traced.program
         known, curvature = self._last_form.get("curvature", (None, None))
         is_new = known is None or not np.array_equal(known, weights)
@@ -191,14 +195,15 @@ class Target:
         return form
 
     def fastest_total(self, weights: np.ndarray, region: np.ndarray) -> tuple[Traced, Any]:
-        """The cheapest code and bound weights that give the total loss round the points `region`.
+        """Choose the fastest way to evaluate the total loss that is accurate at `region`.
 
-        Summing products of the data squares their condition number, so a quadratic form has to
-        prove accurate there.
+        It returns the code to run, and the weights in the form that `totals.total_loss` takes. A
+        quadratic form squares the condition number of the data, so it is used only if its rounding
+        error is small at those points.
         """
         if self._is_quadratic:
             form = self.prepare_weights(weights, region[0])
-            if all(self.evaluate(form, z, 0.0)[2][0] < _MAX_REACH for z in region[1:]):
+            if all(self.evaluate(form, z, 0.0)[2][0] < _MAX_MAGNITUDE for z in region[1:]):
                 return self.traced, form
         traced, weights = self._subsets.merged(weights)
         prepared = jax.device_put(weights)
@@ -208,7 +213,11 @@ class Target:
     def evaluate(
         self, prepared: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
     ) -> tuple[float, np.ndarray, np.ndarray]:
-        """The value and gradient of a sum of energies, and the extras of `totals.evaluate`."""
+        """The weighted loss less `prior` times the log prior, its gradient, and some extras.
+
+        `prepared` weights the rows and `sites` the whole sites. The extras are each site's total
+        loss, or for a quadratic form the magnitude of its terms.
+        """
         sites = np.zeros(len(self.sites)) if sites is None else sites
         compiled = self.traced.program.compiled(totals.evaluate, len(z))
         out = np.asarray(compiled(self.traced.data, prepared, np.concatenate([z, [prior], sites])))
@@ -271,7 +280,7 @@ class Target:
         return dict(self.traced.map("values" if deterministic else "parameters", points))
 
     def entry(self, name: str, z: np.ndarray) -> Any:
-        """An output that is much the same at any `z`: "active", "observed" or "coupling"."""
+        """One entry of what `build_target` traced, such as "observed" or "weights", at `z`."""
         return self.traced.entry(name, z)
 
     def with_fields(self, fields: dict[str, np.ndarray]) -> "Target":

@@ -10,7 +10,7 @@ from numpyro.primitives import Messenger, apply_stack
 from genbayes._model.messages import Site
 
 # A message of this type goes through the model's handlers only to have its name prefixed.
-_PROBE = "genbayes_probe"
+_ASK_PREFIX = "genbayes_prefix"
 
 
 class Visit(NamedTuple):
@@ -21,13 +21,17 @@ class Visit(NamedTuple):
     step: Any = ()
 
 
+# A function that gives a latent site its value.
+Choice = Callable[[Visit, Site], Any]
+
+
 def _scope_prefix() -> str:
     """What `handlers.scope` would put before a name here, up to the nearest `scan` or `cond`."""
-    probe = {"type": _PROBE, "name": "?", "value": (), "kwargs": {}, "infer": {}}
-    return apply_stack(probe | {"is_observed": False, "cond_indep_stack": []})["name"][:-1]
+    message = {"type": _ASK_PREFIX, "name": "?", "value": (), "kwargs": {}, "infer": {}}
+    return apply_stack(message | {"is_observed": False, "cond_indep_stack": []})["name"][:-1]
 
 
-class _Flow(Messenger):
+class _FollowControlFlow(Messenger):
     """Follows the model into each `scan` and `cond`, whose insides NumPyro hides from handlers."""
 
     def __init__(self, places: list[Visit]) -> None:
@@ -35,7 +39,7 @@ class _Flow(Messenger):
         super().__init__()
 
     def process_message(self, msg: Site) -> None:
-        if msg["type"] == _PROBE:
+        if msg["type"] == _ASK_PREFIX:
             msg["stop"] = True
         elif msg["type"] == "control_flow":
             here = self.places[-1]._replace(name=self.places[-1].name + _scope_prefix())
@@ -45,7 +49,7 @@ class _Flow(Messenger):
     def _inside(self, place: Visit, function: Callable[..., Any], *args: Any) -> Any:
         self.places.append(place)
         try:
-            with _Flow(self.places):
+            with _FollowControlFlow(self.places):
                 return function(*args)
         finally:
             self.places.pop()
@@ -65,10 +69,10 @@ class _Flow(Messenger):
         return test, *(lambda x, f=f: self._inside(here, f, x) for f in branches), operand
 
 
-class Assign(_Flow):
+class Assign(_FollowControlFlow):
     """Gives each latent site the value `choose(visit, site)`."""
 
-    def __init__(self, choose: Callable[[Visit, Site], Any]) -> None:
+    def __init__(self, choose: Choice) -> None:
         self.choose = choose
         super().__init__([Visit("")])
 

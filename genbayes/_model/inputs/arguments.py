@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from genbayes._model.inputs.frames import Column, Frame, unwrap
+from genbayes._model.inputs.frames import Column, Frame, to_pandas
 from genbayes._model.inputs.widening import as_array
 
 
@@ -31,14 +31,14 @@ class _NamedArrays(dict[Any, Any]):
         return self[name]
 
 
-def _is_data(sequence: list[Any] | tuple[Any, ...]) -> bool:
+def _is_array(sequence: list[Any] | tuple[Any, ...]) -> bool:
     """Whether a list or tuple is one array of numbers, and not a container or a shape."""
     if isinstance(sequence, tuple) and not any(isinstance(x, float) for x in sequence):
         return False
     if all(isinstance(x, Real | np.bool_) or x is None or x is pd.NA for x in sequence):
         return not sequence or any(x is not None for x in sequence)
     if all(isinstance(x, list | tuple) for x in sequence):
-        return len({len(x) for x in sequence}) == 1 and all(_is_data(list(x)) for x in sequence)
+        return len({len(x) for x in sequence}) == 1 and all(_is_array(list(x)) for x in sequence)
     rows = all(isinstance(x, np.ndarray) for x in sequence)
     return rows and len({(x.shape, x.dtype) for x in sequence}) == 1
 
@@ -53,7 +53,7 @@ def copy_argument(value: Any) -> Any:
     if isinstance(value, Column):
         return value.copy()
     if hasattr(value, "columns") and hasattr(value, "__array__"):
-        return Frame.of(unwrap(value))
+        return Frame.of(to_pandas(value))
     if hasattr(value, "to_frame") and hasattr(value, "std"):
         return Column.of(value if isinstance(value, pd.Series) else pd.Series(as_array(value)))
     if type(value) is dict:
@@ -65,7 +65,7 @@ def copy_argument(value: Any) -> Any:
         if all(pd.isna(entry) is True for entry in others):
             return as_array(value) if others else TextList(value)
     if isinstance(value, list | tuple):
-        return as_array(value) if _is_data(value) else type(value)(map(copy_argument, value))
+        return as_array(value) if _is_array(value) else type(value)(map(copy_argument, value))
     if isinstance(value, Mapping):
         return _NamedArrays(copy_argument(dict(value))) if _is_table(value) else value
     return as_array(value) if hasattr(value, "__array__") else value
@@ -78,7 +78,7 @@ def _is_table(mapping: Mapping[Any, Any]) -> bool:
 def check_indexes(*inputs: Any) -> None:
     """Refuse pandas inputs that line up one way by position and another by label."""
     seen: dict[int, pd.Index] = {}
-    for leaf in jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, list) and _is_data(x)):
+    for leaf in jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, list) and _is_array(x)):
         if not isinstance(leaf, pd.Series | pd.DataFrame):
             continue
         first = seen.setdefault(len(leaf), leaf.index)

@@ -58,7 +58,8 @@ class Column(np.ndarray):
         if name.startswith("_") or self.ndim != 1:
             raise AttributeError(f"An array has no attribute {name!r}.")
         found = getattr(self._series(), name)
-        return partial(_call_on_copy, found) if isinstance(found, MethodType) else wrap(found)
+        is_method = isinstance(found, MethodType)
+        return partial(_call_on_copy, found) if is_method else from_pandas(found)
 
     def __getitem__(self, key: Any) -> Any:
         values, index = np.asarray(self), self._index
@@ -70,7 +71,7 @@ class Column(np.ndarray):
             return values[key]
         keys = np.asarray(key)
         if keys.dtype != bool and (keys.dtype.kind not in "iu" or _are_labels(index, keys)):
-            return wrap(self._series().loc[_bare(key)])
+            return from_pandas(self._series().loc[_as_numpy(key)])
         if keys.ndim != 1:
             return values[keys]
         return _labelled(values[keys], index[keys], self._name, self._categories)
@@ -102,12 +103,12 @@ class Column(np.ndarray):
         if isinstance(pd.api.types.pandas_dtype(dtype), np.dtype):
             values = np.asarray(self).astype(dtype, *args, **kwargs)
             return _labelled(values, self._index, self._name)
-        return wrap(self._series().astype(dtype))
+        return from_pandas(self._series().astype(dtype))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function.__name__ in _CALL_A_METHOD:
             return super().__array_function__(function, types, args, kwargs)
-        return function(*_within(_bare, args), **_within(_bare, kwargs))
+        return function(*_within(_as_numpy, args), **_within(_as_numpy, kwargs))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, Frame) for x in inputs):
@@ -116,7 +117,7 @@ class Column(np.ndarray):
             _refuse_reordered(self._index, other._index)
         if ufunc in _ORDERINGS and self._categories is not None and self._categories.ordered:
             return _call(ufunc, *inputs)
-        result = getattr(ufunc, method)(*map(_bare, inputs), **_within(_bare, kwargs))
+        result = getattr(ufunc, method)(*map(_as_numpy, inputs), **_within(_as_numpy, kwargs))
         is_entrywise = method == "__call__" and ufunc.signature is None
         if is_entrywise and isinstance(result, np.ndarray) and result.shape == self.shape:
             return _labelled(result, self._index, self._name)
@@ -130,6 +131,8 @@ def _labelled(values: np.ndarray, index: Any, name: Any, categories: Any = None)
 
 
 def _summary(name: str) -> Callable[..., Any]:
+    """A column's method of this name: that of pandas, unless the call can only mean NumPy's."""
+
     def method(column: Column, *args: Any, **options: Any) -> Any:
         # NumPy's functions pass None for each option that they were not given.
         given = {key: x for key, x in options.items() if x is not None}
@@ -137,7 +140,7 @@ def _summary(name: str) -> Callable[..., Any]:
             return getattr(np.asarray(column), name)(*args, **options)
         # A column has one axis, so there is nothing to choose.
         given.pop("axis", None)
-        return wrap(getattr(column._series(), name)(**given))
+        return from_pandas(getattr(column._series(), name)(**given))
 
     return method
 
@@ -186,22 +189,22 @@ class _Wrapped:
         if name.startswith("_"):
             raise AttributeError(name)
         found = getattr(self._inner, name)
-        return partial(self._call, found) if isinstance(found, MethodType) else wrap(found)
+        return partial(self._call, found) if isinstance(found, MethodType) else from_pandas(found)
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _call(method, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._inner, name, unwrap(value))
+        setattr(self._inner, name, to_pandas(value))
 
     def __getitem__(self, key: Any) -> Any:
-        return wrap(self._inner[unwrap(key)])
+        return from_pandas(self._inner[to_pandas(key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._inner[unwrap(key)] = unwrap(value)
+        self._inner[to_pandas(key)] = to_pandas(value)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(wrap, self._inner)
+        return map(from_pandas, self._inner)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -329,14 +332,15 @@ def _within(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _bare(value: Any) -> Any:
+def _as_numpy(value: Any) -> Any:
     if isinstance(value, pd.Timestamp | pd.Timedelta) and getattr(value, "tz", None) is None:
         return value.to_numpy()
     return np.asarray(value) if isinstance(value, Column) else value
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return wrap(function(*unwrap(args), **unwrap(kwargs)))
+    """Call a function of pandas on wrapped arguments, and wrap its result."""
+    return from_pandas(function(*to_pandas(args), **to_pandas(kwargs)))
 
 
 def _call_on_copy(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -348,7 +352,7 @@ def _call_on_copy(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _call(method, *args, **kwargs)
 
 
-def _wrap_one(value: Any) -> Any:
+def _one_from_pandas(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         return Frame(value)
     if isinstance(value, pd.Series):
@@ -360,17 +364,17 @@ def _wrap_one(value: Any) -> Any:
     return value
 
 
-def _unwrap_one(value: Any) -> Any:
+def _one_to_pandas(value: Any) -> Any:
     if isinstance(value, Column):
         return np.asarray(value) if value._index is None else value._series()
     return value._inner if isinstance(value, _Wrapped) else value
 
 
-def wrap(value: Any) -> Any:
+def from_pandas(value: Any) -> Any:
     """What pandas returned, in the form that a model can use."""
-    return _within(_wrap_one, value)
+    return _within(_one_from_pandas, value)
 
 
-def unwrap(value: Any) -> Any:
+def to_pandas(value: Any) -> Any:
     """pandas's own objects, in place of any wrapped ones."""
-    return _within(_unwrap_one, value)
+    return _within(_one_to_pandas, value)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from genbayes._model.inputs.arguments import TextList, copy_argument
-from genbayes._model.inputs.frames import Column, Frame, unwrap
+from genbayes._model.inputs.frames import Column, Frame, to_pandas
 from genbayes._model.sites import Call
 
 
@@ -62,7 +62,7 @@ def _with_fitted_categories(values: pd.Series, fitted: pd.Series) -> pd.Series:
 
 def _conformed(value: Any, fitted: Any) -> Any:
     if isinstance(value, Column) and isinstance(fitted, Column):
-        return Column.of(_with_fitted_categories(unwrap(value), unwrap(fitted)))
+        return Column.of(_with_fitted_categories(to_pandas(value), to_pandas(fitted)))
     if isinstance(fitted, Frame) and isinstance(value, dict):
         value = Frame.of(pd.DataFrame({key: x if np.ndim(x) else [x] for key, x in value.items()}))
     if isinstance(fitted, Frame) and isinstance(value, Column):
@@ -71,7 +71,7 @@ def _conformed(value: Any, fitted: Any) -> Any:
         return value.loc[labels] if len(labels) == len(value) else value
     if not (isinstance(value, Frame) and isinstance(fitted, Frame)):
         return value
-    new, old = unwrap(value), unwrap(fitted)
+    new, old = to_pandas(value), to_pandas(fitted)
     if not (new.columns.is_unique and old.columns.is_unique):
         if not new.columns.equals(old.columns):
             raise ValueError(
@@ -105,7 +105,7 @@ def lost_columns(new: Call, old: Call) -> list[Any]:
 
 
 def _lengths(value: Any, fitted: Any) -> tuple[int, int, int] | None:
-    """How many rows the fit had, how many there are now, and their axis; if they can be stacked."""
+    """The fit's number of rows, the new number, and their axis; None if they cannot be stacked."""
     if isinstance(value, Frame) and isinstance(fitted, Frame):
         return len(fitted), len(value), 0
     if not isinstance(fitted, np.ndarray | jax.Array | Frame | TextList) or not np.ndim(fitted):
@@ -131,7 +131,10 @@ def row_counts(new: Call, old: Call, site_rows: set[int]) -> list[tuple[int, int
 
 
 def rearranged(new: Call, old: Call, counts: tuple[int, int], rows: np.ndarray) -> Call:
-    """`new` on other rows, which are numbered with the fit's rows first and the new ones after."""
+    """The call `new` with the given `rows` in each argument that has `counts` old and new rows.
+
+    The fit's rows are numbered first, and the new ones after them.
+    """
 
     def take(value: Any, fitted: Any) -> Any:
         if isinstance(value, int | np.integer) and isinstance(fitted, int | np.integer):
@@ -144,7 +147,7 @@ def rearranged(new: Call, old: Call, counts: tuple[int, int], rows: np.ndarray) 
         elif lengths[1] != counts[1]:
             return value
         if isinstance(value, Frame | Column) and type(fitted) is type(value):
-            return copy_argument(_stacked(unwrap(fitted), unwrap(value)).iloc[rows])
+            return copy_argument(_stacked(to_pandas(fitted), to_pandas(value)).iloc[rows])
         both = np.concatenate([np.asarray(fitted), np.asarray(value)], lengths[2])
         values = np.take(both, rows, lengths[2])
         if isinstance(value, Frame):

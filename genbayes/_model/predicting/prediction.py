@@ -27,6 +27,10 @@ from genbayes._scoring.unnormalized import Unnormalized
 # By site, the arrays that settle its prediction: a distribution's parameters, or a value.
 Forecast = dict[str, list[np.ndarray]]
 
+# Sums in another order differ by less than these: as a share of a value, or of the largest value.
+_RELATIVE_ERROR = 1e-9
+_ERROR_NEAR_ZERO = 1e-12
+
 _READS_OTHER_ROWS = (
     "The prediction for a row depends on which other rows are given with it, so the new rows "
     "would not be treated as the fitted ones were. The model takes a summary of its rows, as in "
@@ -76,7 +80,7 @@ def _forecast(target: Target, draw: Values, call: Call) -> Forecast | Exception:
 
 def _is_close(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     size = np.max(abs(1.0 * first), initial=0, where=np.isfinite(first))
-    return np.isclose(first, second, rtol=1e-9, atol=1e-12 * size, equal_nan=True)
+    return np.isclose(first, second, _RELATIVE_ERROR, _ERROR_NEAR_ZERO * size, equal_nan=True)
 
 
 def _ends_agree(first: np.ndarray, second: np.ndarray, end: int, total: int) -> bool:
@@ -151,6 +155,7 @@ def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[i
 
 
 def _last_rows(counts: list[tuple[int, int]], value: jax.Array) -> jax.Array:
+    """The new rows alone, from a value that was predicted for the fitted rows and then those."""
     starts = {old + new: old for old, new in counts}
     return value[tuple(slice(starts.get(size), None) for size in value.shape)]
 

@@ -36,8 +36,8 @@ def as_key(data: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def _fresh(site: Site, key: jax.Array) -> Any:
-    """What an observed site predicts, rather than what it was told; None if it cannot say."""
+def _prediction_at(site: Site, key: jax.Array) -> Any:
+    """A new draw or point prediction for an observed site, or None if it can give neither."""
     fn, observed = site["fn"], site["value"]
     if isinstance(fn, Factor):
         if (source := simulator(fn.predictive)) is None:
@@ -86,7 +86,7 @@ def predictor(
         for index, (site_name, site) in enumerate(sites.items()):
             found = site["value"] if site["type"] in ("sample", "deterministic") else None
             if site.get("is_observed") and site["type"] == "sample":
-                found = _fresh(site, jax.random.fold_in(key, index))
+                found = _prediction_at(site, jax.random.fold_in(key, index))
             for name, value in arrays_in(site_name, found).items():
                 if name not in names or value.shape != values[name].shape:
                     predictions[name] = kept(value)
