@@ -33,7 +33,9 @@ def per_row(target: Target, values: Any, what: str) -> np.ndarray:
                 f"{what}['{site.name}'] has shape {array.shape}, but the site has "
                 f"{sizes[site.name]} rows."
             )
-        if not np.array_equal(blocks.setdefault(site.rows.start, array), array):
+        # A masked row may have no label, and NaN is not equal to itself.
+        shared, known = blocks.setdefault(site.rows.start, array), ~pd.isna(array)
+        if not (np.array_equal(shared[known], array[known]) and pd.isna(shared[~known]).all()):
             raise ValueError(
                 f"Site '{site.name}' shares its rows with another, whose {what} differ."
             )

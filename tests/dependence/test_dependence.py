@@ -28,6 +28,22 @@ def test_pairs_sum_over_the_rows_that_share_an_item():
     )
 
 
+def test_labels_by_site_may_be_missing_only_where_rows_are_masked():
+    labels = np.array([0, 0, np.nan, 1])
+
+    def masked(y):
+        theta = numpyro.sample("theta", dist.Normal())
+        with numpyro.handlers.mask(mask=np.isfinite(labels)):
+            numpyro.sample("y", dist.Normal(theta), obs=y)
+            numpyro.sample("w", dist.Normal(theta), obs=y)
+
+    assert design(4, gb.Clusters({"y": labels, "w": labels}), model=masked).num_units == 2
+    with pytest.raises(ValueError, match="shares its rows with another"):
+        design(4, gb.Clusters({"y": np.nan_to_num(labels), "w": labels}), model=masked)
+    with pytest.raises(ValueError, match="label is missing in row 2"):
+        design(4, gb.Clusters({"y": labels}))
+
+
 def test_the_mean_of_a_persistent_series_gets_nominal_coverage():
     noise = np.random.default_rng(0).normal(size=(1000, 600))
     serial = design(500, gb.Serial())
