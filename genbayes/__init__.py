@@ -5,7 +5,10 @@
 from numpyro import sample as _  # noqa: F401
 
 from genbayes import families, losses, plots, rules
-from genbayes._decisions import ExtendedLikelihood, bayes_act, sequential_quote, worst_case
+from genbayes._decisions.acts import bayes_act
+from genbayes._decisions.extended import ExtendedLikelihood
+from genbayes._decisions.robustness import worst_case
+from genbayes._decisions.sequential import sequential_quote
 from genbayes._dependence.clusters import Clusters
 from genbayes._dependence.pairs import Pairs
 from genbayes._dependence.serial import Serial

@@ -84,11 +84,18 @@ class Rewriter:
     def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         tested = eqn.params["cond_nconsts"]
         fixed = tested + eqn.params["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: self.run(eqn.params["cond_jaxpr"], *operands[:tested], *carry)[0],
-            lambda carry: self.run(eqn.params["body_jaxpr"], *operands[tested:fixed], *carry),
-            operands[fixed:],
-        )
+
+        def goes_on(carry: list[Any]) -> Any:
+            return self.run(eqn.params["cond_jaxpr"], *operands[:tested], *carry)[0]
+
+        def step(carry: list[Any]) -> list[Any]:
+            # Under `vmap` each lane has its own test, and one that has ended stands still.
+            results = self.run(eqn.params["body_jaxpr"], *operands[tested:fixed], *carry)
+            lanes = partial(lax.broadcast_in_dim, running := goes_on(carry))
+            pairs = zip(results, carry, strict=True)
+            return [lax.select(lanes(x.shape, range(running.ndim)), new, x) for new, x in pairs]
+
+        return lax.while_loop(lambda carry: goes_on(carry).any(), step, operands[fixed:])
 
     def _cond(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         branches = [partial(self.run, branch) for branch in eqn.params["branches"]]

@@ -52,7 +52,7 @@ class Trial:
         return z
 
     def passes(self, attempt: Callable[[], tuple[np.ndarray, Any] | None]) -> bool:
-        """Whether a short cut unless_it_fails, and gives the plain sum's value and gradient.
+        """Whether a short cut applies, and gives the plain sum's value and gradient.
 
         `attempt` returns row weights and the short cut's total under them at `point`, or None.
         """

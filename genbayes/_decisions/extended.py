@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
-import genbayes._decisions.acts as acts
+from genbayes._decisions import acts
 from genbayes._decisions.normalizers import log_normalizer, tilt
 from genbayes._decisions.precision import in_float64
 from genbayes._decisions.tables import Tabulated

@@ -33,6 +33,10 @@ def in_a_while_loop(effects, group):
     return effects + lax.while_loop(lambda carry: carry[0] < 3, step, (0, 0.0))[1]
 
 
+def counting_to(count, values):
+    return values * lax.while_loop(lambda i: i < count, lambda i: i + 1, 0)
+
+
 def with_a_custom_derivative(effects, group):
     look_up = jax.custom_jvp(lambda e: e[group])
     look_up.defjvps(lambda tangent, *_: tangent[group])
@@ -66,6 +70,7 @@ LOOK_UPS = [
     lambda e, group: jnp.zeros(3).at[group].add(e),
     lambda e, group: jax.ops.segment_sum(e, group, 3),
     in_a_while_loop,
+    lambda e, group: jax.vmap(lambda k: counting_to(k, e[group]))(jnp.array([1, 3])).sum(0),
     with_a_custom_derivative,
     in_a_score,
     in_a_deterministic_site,

@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize, special, stats
 
 from genbayes import losses, rules
-from genbayes._decisions import bayes_act
+from genbayes import bayes_act
 
 DRAWS = np.random.default_rng(0).gamma(2, size=(101, 3))
 

@@ -10,7 +10,7 @@ from numpyro.infer.util import log_density
 from scipy import integrate, optimize, special, stats
 
 from genbayes import losses
-from genbayes._decisions import ExtendedLikelihood
+from genbayes import ExtendedLikelihood
 from tests.assertions import assert_within_mcse
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import optimize, special, stats
 
-from genbayes._decisions import worst_case
+from genbayes import worst_case
 from tests.assertions import assert_within_mcse
 
 DRAWS = np.random.default_rng(0).normal(size=1000)

@@ -8,7 +8,7 @@ from numpyro.distributions import constraints
 from scipy import optimize, special, stats
 
 from genbayes import rules
-from genbayes._decisions import sequential_quote
+from genbayes import sequential_quote
 from genbayes._scoring.unnormalized import Unnormalized
 
 PAST = np.random.default_rng(0).gamma(2, size=1000)

@@ -47,8 +47,8 @@ def selection(findings: Findings) -> canvas.Figure:
     record = findings.record
     if (chart := record.selector._chart(record.eta, record.selection)) is None:
         raise canvas.NotApplicable(
-            "This eta was not chosen from the data, so there is no evidence to plot. To see what "
-            "it does to the estimates, use gb.plots.sensitivity(fit)."
+            "There is no evidence to plot: this eta was not chosen from the data, or its selector "
+            "has no figure. To see what it does to the estimates, use gb.plots.sensitivity(fit)."
         )
     if chart.errors is None:
         return _by_parameter(chart, chart.reference or 1)
