@@ -17,7 +17,7 @@ import pytest
 
 import genbayes as gb
 
-pytestmark = pytest.mark.docs
+pytestmark = [pytest.mark.slow, pytest.mark.docs]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

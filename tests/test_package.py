@@ -4,7 +4,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import genbayes
+
+pytestmark = pytest.mark.slow
 
 
 def run(code):

@@ -12,6 +12,7 @@ from genbayes._compiling.blocks import Blocked, total_in_blocks, weighted_sum
 from genbayes._compiling.jaxprs import size_of, type_of, uses
 from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced
 from genbayes._compiling.quadratic import Quadratic
+from genbayes._compiling.trial import unless_it_fails
 
 
 def total_loss(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> jax.Array:
@@ -74,11 +75,8 @@ def _has_slopes(program: Program, name: str) -> bool:
         return True
     *data, z = (type_of(v) for v in jaxpr.invars)
     batch = jax.ShapeDtypeStruct((1, *z.shape), z.dtype)
-    try:
-        jax.eval_shape(partial(_slopes, program, name), data, batch, batch)
-    except Exception:
-        return False
-    return True
+    attempt = partial(jax.eval_shape, partial(_slopes, program, name), data, batch, batch)
+    return unless_it_fails(attempt) is not None
 
 
 def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:

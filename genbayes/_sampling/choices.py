@@ -10,16 +10,14 @@ from genbayes._sampling.search.starts import Starts
 from genbayes._sampling.workers import Workers
 
 
-class Options(NamedTuple):
-    """The keywords of `gb.fit` that only an engine reads."""
-
+class NutsOptions(NamedTuple):
     target_accept_prob: float | None = None
     max_tree_depth: int = 10
     dense_mass: bool | None = None
 
 
-def engine_for(starts: Starts, workers: Workers, options: Options) -> Engine:
-    """The engine that will sample this target, once the user's options have been checked."""
+def engine_for(workers: Workers, options: NutsOptions, starts: Starts) -> Engine:
+    """The engine for the target of `starts`."""
     accept_prob, depth, is_dense = options
     check_count("max_tree_depth", depth, 1, 20)
     if not (accept_prob is None or 0 < accept_prob < 1):

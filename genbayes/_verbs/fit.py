@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from genbayes._model.inputs.options import check_count
 from genbayes._rates.choices import as_selector
 from genbayes._rates.selector import Selector
 from genbayes._reporting.conversion import axis_labels, axis_names
-from genbayes._sampling.choices import Options
+from genbayes._sampling.choices import NutsOptions, engine_for
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import seed_of
 from genbayes._sampling.workers import Interrupted, Workers
@@ -114,9 +115,9 @@ def fit(
     seed = seed_of(rng_key)
     starting, choosing, sampling = np.random.default_rng(seed).spawn(3)
     given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
-    workers = Workers(executor, progress_bar)
-    options = Options(target_accept_prob, max_tree_depth, dense_mass)
-    problem = problem_of(given, starting, workers, options, num_chains, num_samples)
+    options = NutsOptions(target_accept_prob, max_tree_depth, dense_mass)
+    make_engine = partial(engine_for, Workers(executor, progress_bar), options)
+    problem = problem_of(given, starting, make_engine, num_chains, num_samples)
     target = problem.target
     axes = axis_names(target, dims or {}, coords or {})
     labels = axis_labels(axes, coords or {})

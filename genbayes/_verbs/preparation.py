@@ -20,10 +20,8 @@ from genbayes._model.predicting.simulation import random_keys
 from genbayes._model.refusals import check_gradients, usable_starts
 from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
-from genbayes._sampling.choices import Options, engine_for
 from genbayes._sampling.search.guesses import find_guesses
 from genbayes._sampling.search.starts import Starts
-from genbayes._sampling.workers import Workers
 
 MAX_PARAMETERS = 250_000
 # The number of random points that are tried before a model is refused as nowhere finite.
@@ -89,17 +87,12 @@ def minimisation_of(request: Request, rng: np.random.Generator) -> Minimisation:
 
 
 def problem_of(
-    request: Request,
-    rng: np.random.Generator,
-    workers: Workers,
-    options: Options,
-    num_chains: int,
-    num_samples: int,
+    request: Request, rng: np.random.Generator, make_engine: Any, num_chains: int, num_samples: int
 ) -> Problem:
-    """The checked loss of a user's model, with an engine that compiles during the checks."""
+    """The checked loss of a user's model, and `make_engine(starts)`, which compiles meanwhile."""
     target = _traced(request, num_chains * num_samples)
-    engine = engine_for(Starts(target, np.zeros((1, target.size))), workers, options)
-    if workers.executor is None:
+    engine = make_engine(Starts(target, np.zeros((1, target.size))))
+    if engine.workers.executor is None:
         engine.compile_ahead()
     found = _checked(target, request, rng, max(num_chains, _FEWEST_STARTS))
     return Problem(found.starts, found.design, replace(engine, starts=found.starts))

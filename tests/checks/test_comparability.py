@@ -18,6 +18,8 @@ from genbayes._checks.comparability import require_comparable
 from genbayes._dependence.choices import design_of
 from tests.models import coefficients, fit, target_of
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(10, 1, 60)
 COUNTS = 1 + RNG.binomial(5, 0.4, 60)

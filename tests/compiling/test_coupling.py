@@ -12,6 +12,8 @@ from genbayes._sampling.numerics import numerics
 from genbayes._verbs.preparation import Request, minimisation_of
 from tests.models import fit
 
+pytestmark = pytest.mark.slow
+
 ROWS = 60
 rng = np.random.default_rng(0)
 Z, NOISE = rng.normal(size=(2, ROWS))

@@ -13,6 +13,8 @@ import genbayes as gb
 from genbayes._compiling.indexing import check_ranges
 from tests.models import TOY_DATA, fit, target_of
 
+pytestmark = pytest.mark.slow
+
 FROM_ONE = np.array([1, 2, 3])
 WITH_A_GAP = pd.Categorical(["a", None, "b"]).codes
 OVERRUN = "index 3 is out of bounds for axis 0 with size 3"

@@ -15,6 +15,8 @@ from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, target_of, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
 
+pytestmark = pytest.mark.slow
+
 ROWS = 67
 rng = np.random.default_rng(0)
 X, Y, GROUP = rng.normal(size=(ROWS, 3)), rng.normal(size=ROWS), rng.integers(3, size=ROWS)

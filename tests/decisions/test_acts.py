@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 from scipy import optimize, special, stats
 
-from genbayes import losses, rules
-from genbayes import bayes_act
+from genbayes import bayes_act, losses, rules
+
+pytestmark = pytest.mark.slow
 
 DRAWS = np.random.default_rng(0).gamma(2, size=(101, 3))
 

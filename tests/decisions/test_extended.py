@@ -9,9 +9,10 @@ from numpyro.infer import Predictive
 from numpyro.infer.util import log_density
 from scipy import integrate, optimize, special, stats
 
-from genbayes import losses
-from genbayes import ExtendedLikelihood
+from genbayes import ExtendedLikelihood, losses
 from tests.assertions import assert_within_mcse
+
+pytestmark = pytest.mark.slow
 
 
 def pinball(r):

@@ -7,9 +7,10 @@ import pytest
 from numpyro.distributions import constraints
 from scipy import optimize, special, stats
 
-from genbayes import rules
-from genbayes import sequential_quote
+from genbayes import rules, sequential_quote
 from genbayes._scoring.unnormalized import Unnormalized
+
+pytestmark = pytest.mark.slow
 
 PAST = np.random.default_rng(0).gamma(2, size=1000)
 

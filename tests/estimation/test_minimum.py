@@ -14,6 +14,8 @@ from genbayes._sampling.search.convergence import proved_minimum
 from tests.assertions import assert_moments
 from tests.models import draws_of, fit, regression
 
+pytestmark = pytest.mark.slow
+
 ROWS = 300
 SQUARED, MEDIAN = gb.losses.Squared(), gb.losses.Pinball(0.5)
 VAGUE = {"prior_sd": 1e40}

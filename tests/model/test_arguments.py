@@ -17,6 +17,8 @@ from genbayes._model.building import build_target
 from genbayes._model.sites import Call
 from tests.models import fit, prequential, terms_at
 
+pytestmark = pytest.mark.slow
+
 X = np.array([0.0, 1, 1, 0, 1, 0])
 Y = np.array([1.0, 0, 1, 1, 0, 1])
 SHUFFLED = [4, 2, 0, 5, 1, 3]

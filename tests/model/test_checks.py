@@ -9,6 +9,8 @@ from numpyro.contrib.control_flow import scan
 import genbayes as gb
 from tests.models import TOY_DATA, fit
 
+pytestmark = pytest.mark.slow
+
 GAP = np.array([1.0, np.nan, 3.0])
 SQUARED = gb.losses.Squared()
 

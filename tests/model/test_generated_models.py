@@ -1,6 +1,9 @@
+import pytest
 from hypothesis import given
 
 from tests.generated_models import SHORT_CUTS, Recipe, compare_with_numpyro, recipes
+
+pytestmark = pytest.mark.slow
 
 
 @given(recipes)

@@ -17,6 +17,8 @@ import genbayes as gb
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, terms_at, toy, toy_posterior
 
+pytestmark = pytest.mark.slow
+
 Y = np.random.default_rng(0).normal(1, 2, 40)
 SHIFT = 0.0
 

@@ -13,6 +13,8 @@ from numpyro.infer import Predictive
 import genbayes as gb
 from tests.models import TOY_DATA, fit
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(-3, 12, 30)
 LABELS = np.array(list("abc") * 10)
 EFFECTS = np.array([1.0, 5, 9] * 10)

@@ -19,7 +19,7 @@ from genbayes._model.target import Weighting
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, target_of, toy
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
 rates = st.floats(0.01, 10)
 
 

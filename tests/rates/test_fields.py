@@ -10,6 +10,8 @@ from genbayes.families import ERGM, Ising, lattice
 from tests.assertions import assert_within_mcse
 from tests.models import fit
 
+pytestmark = pytest.mark.slow
+
 GRAPH = lattice(16, 16)
 
 

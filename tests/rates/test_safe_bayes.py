@@ -14,6 +14,8 @@ from tests.assertions import assert_within_mcse
 from tests.models import coefficients, fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
 
+pytestmark = pytest.mark.slow
+
 Y = np.random.default_rng(0).normal(size=40)
 
 

@@ -8,6 +8,8 @@ from genbayes._rates import coverage
 from tests.assertions import assert_within_mcse
 from tests.models import fit, line_data, regression
 
+pytestmark = pytest.mark.slow
+
 
 def test_information_matching_has_its_two_closed_forms():
     X, y = line_data(0)

@@ -10,6 +10,8 @@ import genbayes as gb
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, fit, line_data, regression, toy
 
+pytestmark = pytest.mark.slow
+
 
 def test_printing_states_the_rate_and_the_rows_and_ends_in_a_verdict():
     lines = str(fit(toy, TOY_DATA, eta=0.5)).splitlines()

@@ -16,6 +16,8 @@ from scipy.stats import norm
 import genbayes as gb
 from tests.assertions import assert_within_mcse
 
+pytestmark = pytest.mark.slow
+
 
 def shown_texts(figure):
     """The strings of a figure once it is drawn, which raises if one is taken for a bad formula."""

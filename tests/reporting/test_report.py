@@ -14,6 +14,8 @@ import pytest
 import genbayes as gb
 from genbayes import families
 
+pytestmark = pytest.mark.slow
+
 ALWAYS = ["verdict", "estimates", "selection", "sampler"]
 CHECKS = ["width", "sensitivity", "influence"]
 

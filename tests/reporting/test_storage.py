@@ -17,6 +17,8 @@ import genbayes as gb
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, fit, toy
 
+pytestmark = pytest.mark.slow
+
 # Written by `fit.save` when format 1 was fixed. It is never written again.
 FORMAT_1 = Path(__file__).with_name("format-1.nc")
 

@@ -10,7 +10,7 @@ from genbayes._compiling import program
 from tests.models import fit, toy
 
 distributed = pytest.importorskip("distributed")
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ResourceWarning")]
 Y = np.random.default_rng(0).normal(size=30)
 
 

@@ -15,6 +15,8 @@ from genbayes._sampling.search.guesses import find_guesses
 from tests.assertions import assert_moments
 from tests.models import draws_of, fit, line_data, logistic, prequential, regression, target_of
 
+pytestmark = pytest.mark.slow
+
 ROBUST = gb.rules.DensityPower(0.5)
 
 

@@ -12,6 +12,8 @@ from genbayes._sampling.workers import Workers, current_channel
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, toy, toy_posterior
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def batched(monkeypatch):

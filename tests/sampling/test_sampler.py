@@ -13,6 +13,8 @@ from genbayes._sampling.search.whitening import refined_root
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, line_data, regression, toy
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_rescaling_whitens_a_normal_from_draws_that_do_not_follow_it():
     rng = np.random.default_rng(0)

@@ -18,6 +18,8 @@ import genbayes as gb
 from genbayes._sampling.workers import Channel
 from tests.models import TOY_DATA, fit, line_data, prequential, regression, toy
 
+pytestmark = pytest.mark.slow
+
 SHIFT = 1.0
 
 

@@ -10,6 +10,8 @@ from scipy import optimize, stats
 
 import genbayes as gb
 
+pytestmark = pytest.mark.slow
+
 
 def reference(mean, size):
     return stats.nbinom(size, size / (size + mean))

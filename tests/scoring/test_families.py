@@ -27,6 +27,8 @@ from genbayes.families import (
 from tests.assertions import assert_within_mcse
 from tests.scoring.compiling import compiled, quick_jit
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 # A triangle with a tail needs three colours, and a star has too uneven degrees for a padded table.

@@ -14,6 +14,8 @@ from genbayes import rules
 from genbayes._scoring.unnormalized import Unnormalized
 from tests.scoring.compiling import quick_jit
 
+pytestmark = pytest.mark.slow
+
 TRUTH = np.array([0.6, 1.3])
 
 

@@ -9,6 +9,8 @@ from scipy import stats
 from genbayes._scoring.quadrature import expectation, quadrature
 from genbayes._scoring.unnormalized import Unnormalized
 
+pytestmark = pytest.mark.slow
+
 # Each distribution as a function of one parameter, with the same one from SciPy.
 CASES = {
     "narrow and far": (lambda a: dist.Normal(1e3 * a, 0.01), lambda a: stats.norm(1e3 * a, 0.01)),

@@ -15,6 +15,8 @@ from genbayes._scoring.unnormalized import Unnormalized
 from tests.assertions import assert_within_mcse
 from tests.scoring.compiling import compiled, quick_jit
 
+pytestmark = pytest.mark.slow
+
 REALS = np.array([0.1, 0.45, 0.9])
 COUNTS = np.array([0, 2, 5])
 BITS = np.array([[0, 1, 1], [1, 0, 1], [0, 0, 0]])

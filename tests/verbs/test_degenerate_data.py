@@ -10,6 +10,8 @@ import genbayes as gb
 from tests.assertions import assert_moments
 from tests.models import coefficients, draws_of, fit, line_data, logistic, regression
 
+pytestmark = pytest.mark.slow
+
 X, Y = line_data(0, 40)
 WIDE = np.random.default_rng(0).normal(size=(5, 8))
 CONSTANT = np.column_stack([X, np.full(40, 3.0)])

@@ -17,6 +17,8 @@ import genbayes as gb
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, prequential, toy
 
+pytestmark = pytest.mark.slow
+
 ETA, ROWS = 0.5, 20
 Y = np.random.default_rng(0).normal(1, 1.5, ROWS)
 KEPT, SCALE = np.arange(ROWS) % 5 != 2, np.linspace(0.5, 2, ROWS)

@@ -10,6 +10,8 @@ from tests.assertions import assert_within_mcse
 from tests.models import line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("kind", ["independent", "clusters", "serial"])
 @pytest.mark.parametrize("case", RAND_CASES)

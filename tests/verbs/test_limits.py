@@ -13,7 +13,10 @@ import pytest
 import genbayes as gb
 from tests.models import fit, prequential
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap"),
+]
 MEMORY_CAP = 2 * 2**30
 
 

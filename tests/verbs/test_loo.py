@@ -12,6 +12,8 @@ from genbayes._estimation import informing
 from tests.assertions import assert_within_mcse
 from tests.models import TOY_DATA, fit, line_data, regression, toy, toy_posterior
 
+pytestmark = pytest.mark.slow
+
 
 def assert_unbiased(compute, exact, runs=8):
     """The Monte Carlo error of a leave-one-out loss is measured by repeating it."""
