@@ -1,6 +1,6 @@
 """Reading JAX's traced code: its shapes, its inner functions, and what it computes."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,6 +14,13 @@ CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy"),
+}
+# The elementwise functions that take more than arithmetic.
+SPECIAL_FUNCTIONS = {
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc", "pow", "cbrt"),
+    *("acos", "asin", "atan", "atan2", "cos", "sin", "tan", "acosh", "asinh", "atanh", "cosh"),
+    *("sinh", "tanh", "bessel_i0e", "bessel_i1e", "digamma", "igamma", "igamma_grad_a", "igammac"),
+    *("lgamma", "polygamma", "regularized_incomplete_beta", "zeta"),
 }
 
 
@@ -50,10 +57,18 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     return dce_jaxpr(jaxpr, True, instantiate=True)[0]
 
 
+def steps(jaxpr: Jaxpr, primitives: Container[str]) -> Iterator[JaxprEqn]:
+    """The steps of the code, however deep, that are one of these primitives."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in primitives:
+            yield eqn
+        for code in jaxprs_in_params(eqn.params):
+            yield from steps(code, primitives)
+
+
 def uses(jaxpr: Jaxpr, *primitives: str) -> bool:
-    """Whether any step of the code, however deep, is one of these primitives."""
-    inner = (uses(code, *primitives) for eqn in jaxpr.eqns for code in jaxprs_in_params(eqn.params))
-    return any(eqn.primitive.name in primitives for eqn in jaxpr.eqns) or any(inner)
+    """Whether any step of the code is one of these primitives."""
+    return next(steps(jaxpr, primitives), None) is not None
 
 
 @lru_cache(maxsize=32)

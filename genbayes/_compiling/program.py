@@ -12,10 +12,18 @@ import jax
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, Var
 
-from genbayes._compiling.jaxprs import fingerprint, inputs_of, largest, pruned
+from genbayes._compiling.jaxprs import (
+    SPECIAL_FUNCTIONS,
+    fingerprint,
+    inputs_of,
+    largest,
+    pruned,
+    steps,
+)
 
 # The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
-# three times slower. That pays while no array that a parameter moves is larger than this.
+# three times slower. That pays unless a special function, a lookup or a loop makes an array larger
+# than this.
 _QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _SMALL_ENTRIES = 4000
 # Enough for the models of one analysis, while a loop over many models does not fill the memory.
@@ -92,17 +100,13 @@ class Program:
         hot = [self._jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(self._hot))]
         return _split_off_data_work(self._jaxpr, self._num_fixed, hot)
 
-    def _largest_array(self, name: str) -> int:
-        """The size of the largest array that is made on the way to an entry."""
+    def batch_size(self, name: str) -> int:
+        """For how many inputs to evaluate an entry at once, so that no array grows large."""
         if name not in self._sizes:
             jaxpr = self.select(name)
             made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
             self._sizes[name] = largest([*jaxpr.outvars, *made])
-        return self._sizes[name]
-
-    def batch_size(self, name: str) -> int:
-        """For how many inputs to evaluate an entry at once, so that no array grows large."""
-        return int(np.clip(_BATCH_ELEMENTS // self._largest_array(name), 1, _LARGEST_BATCH))
+        return int(np.clip(_BATCH_ELEMENTS // self._sizes[name], 1, _LARGEST_BATCH))
 
     def precomputed(self, fixed: list[Any]) -> list[Any]:
         """The results of the work on the data alone, which need not be done again at each step."""
@@ -132,7 +136,8 @@ class Program:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""
         key = function, static
         if key not in self._compiled:
-            is_small = all(self._largest_array(name) <= _SMALL_ENTRIES for name in self._hot)
+            costly = steps(self.select(*self._hot), {*SPECIAL_FUNCTIONS, "gather", "scan"})
+            is_small = largest(v for eqn in costly for v in eqn.outvars) <= _SMALL_ENTRIES
             options = _QUICK_COMPILER if is_small else None
             jitted = jax.jit(partial(function, self, *static), compiler_options=options)
             self._compiled.setdefault(key, jitted)

@@ -11,18 +11,14 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from genbayes._compiling.jaxprs import derivative, opened, shapes
+from genbayes._compiling.jaxprs import SPECIAL_FUNCTIONS, derivative, opened, shapes
 from genbayes._compiling.rewriting import Rewriter
 
 # These act on each entry alone.
 _ELEMENTWISE = {
-    *("abs", "add", "add_any", "clamp", "div", "integer_pow", "max", "min", "mul", "neg", "pow"),
-    *("rem", "sign", "square", "sub", "ceil", "floor", "round", "cbrt", "rsqrt", "sqrt"),
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc"),
-    *("acos", "asin", "atan", "atan2", "cos", "sin", "tan"),
-    *("acosh", "asinh", "atanh", "cosh", "sinh", "tanh"),
-    *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igamma_grad_a", "igammac", "lgamma"),
-    *("polygamma", "regularized_incomplete_beta", "zeta"),
+    *SPECIAL_FUNCTIONS,
+    *("abs", "add", "add_any", "clamp", "div", "integer_pow", "max", "min", "mul", "neg"),
+    *("rem", "sign", "square", "sub", "ceil", "floor", "round", "rsqrt", "sqrt"),
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n", "xor"),
     *("convert_element_type", "copy", "stop_gradient"),
 }
