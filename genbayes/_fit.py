@@ -9,8 +9,8 @@ import xarray as xr
 
 from genbayes._checks.findings import Findings
 from genbayes._checks.record import Posterior, Saved
+from genbayes._model.call import Call
 from genbayes._model.predicting.prediction import predict
-from genbayes._model.sites import Call
 from genbayes._reporting import report, wording
 from genbayes._reporting.atomic import replacing
 from genbayes._reporting.conversion import Export, as_installed_arviz

@@ -22,8 +22,8 @@ from numpyro.infer.util import potential_energy
 import genbayes as gb
 from genbayes._compiling import blocks, quadratic, subsets, totals
 from genbayes._compiling.indexing import check_ranges
+from genbayes._model.call import Call
 from genbayes._model.predicting.prediction import predict
-from genbayes._model.sites import Call
 from genbayes._model.target import Weighting
 from tests.models import target_of
 

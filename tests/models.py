@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 
 import genbayes as gb
 from genbayes._model.building import build_target
-from genbayes._model.sites import Call
+from genbayes._model.call import Call
 
 fit = partial(gb.fit, progress_bar=False)
 prequential = partial(gb.prequential, progress_bar=False)

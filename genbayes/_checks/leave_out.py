@@ -16,7 +16,6 @@ from genbayes._checks.record import Posterior
 from genbayes._dependence.design import Folds
 from genbayes._estimation.informing import check_refits, has_private_latents
 from genbayes._model.target import Weighting
-from genbayes._model.weights import mean_weights
 from genbayes._sampling.seeds import new_seed
 from genbayes._scoring.importance import pareto_smooth
 
@@ -115,7 +114,7 @@ def held_out_losses(
     # A weight multiplies the log predictive density, so it is taken out until that is formed.
     powers = np.ones(len(folds.repeats))
     if problem.target.is_likelihood:
-        powers = mean_weights(problem.target, z[0])(folds.scored)
+        powers = problem.target.mean_weights(folds.scored, z[0])
     losses, spread = _unsmoothed(posterior, folds, powers)
     pareto_k = np.zeros(len(losses))
     even = _EVEN_SPREAD if len(losses) > _ALWAYS_SMOOTHED else _EQUAL_SPREAD

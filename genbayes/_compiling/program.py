@@ -12,14 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, Var
 
-from genbayes._compiling.jaxprs import (
-    SPECIAL_FUNCTIONS,
-    fingerprint,
-    inputs_of,
-    largest,
-    pruned,
-    steps,
-)
+from genbayes._compiling import jaxprs
 
 # The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
 # three times slower. That pays unless a special function, a lookup or a loop makes an array larger
@@ -46,7 +39,7 @@ def _split_off_data_work(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Any]) -> tu
     fixed, moving = list(jaxpr.invars[:num_fixed]), list(jaxpr.invars[num_fixed:])
     from_data, varying, constant = set(fixed), set(moving), []
     for eqn in jaxpr.eqns:
-        inputs = set(inputs_of(eqn))
+        inputs = set(jaxprs.inputs_of(eqn))
         if eqn.effects or inputs & varying:
             varying.update(eqn.outvars)
         else:
@@ -62,10 +55,10 @@ def _split_off_data_work(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Any]) -> tu
             stored += [v for v in eqn.outvars if not isinstance(v, DropVar)]
             continue
         rest.append(eqn)
-        needed.update(inputs_of(eqn) if is_needed else ())
+        needed.update(jaxprs.inputs_of(eqn) if is_needed else ())
     prepare = jaxpr.replace(invars=fixed, outvars=stored, eqns=constant, effects=frozenset())
     main = jaxpr.replace(invars=fixed + stored + moving, eqns=rest[::-1])
-    return pruned(prepare), main
+    return jaxprs.pruned(prepare), main
 
 
 class Program:
@@ -80,7 +73,7 @@ class Program:
     def __init__(self, jaxpr: Jaxpr, num_fixed: int, outputs: Any, hot: Sequence[str]) -> None:
         self._jaxpr, self._num_fixed, self._hot = jaxpr, num_fixed, hot
         self._outputs: Any = jax.tree.structure(outputs)
-        self._key = fingerprint(jaxpr), num_fixed, self._outputs
+        self._key = jaxprs.fingerprint(jaxpr), num_fixed, self._outputs
         self._hash = hash(self._key)
         self._sizes: dict[str, int] = {}
         self._compiled: dict[Hashable, Any] = {}
@@ -105,7 +98,7 @@ class Program:
         if name not in self._sizes:
             jaxpr = self.select(name)
             made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
-            self._sizes[name] = largest([*jaxpr.outvars, *made])
+            self._sizes[name] = jaxprs.largest([*jaxpr.outvars, *made])
         return int(np.clip(_BATCH_ELEMENTS // self._sizes[name], 1, _LARGEST_BATCH))
 
     def precomputed(self, fixed: list[Any]) -> list[Any]:
@@ -114,7 +107,7 @@ class Program:
 
     def _selected(self, jaxpr: Jaxpr, names: Sequence[str]) -> Jaxpr:
         wanted = [jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(names))]
-        return pruned(jaxpr.replace(outvars=wanted))
+        return jaxprs.pruned(jaxpr.replace(outvars=wanted))
 
     def select(self, *names: str) -> Jaxpr:
         """The code for some entries of the function's result, from `data` and the inputs."""
@@ -136,8 +129,10 @@ class Program:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""
         key = function, static
         if key not in self._compiled:
-            costly = steps(self.select(*self._hot), {*SPECIAL_FUNCTIONS, "gather", "scan"})
-            is_small = largest(v for eqn in costly for v in eqn.outvars) <= _SMALL_ENTRIES
+            costly = jaxprs.steps(
+                self.select(*self._hot), {*jaxprs.SPECIAL_FUNCTIONS, "gather", "scan"}
+            )
+            is_small = jaxprs.largest(v for eqn in costly for v in eqn.outvars) <= _SMALL_ENTRIES
             options = _QUICK_COMPILER if is_small else None
             jitted = jax.jit(partial(function, self, *static), compiler_options=options)
             self._compiled.setdefault(key, jitted)

@@ -115,10 +115,7 @@ def _rewritten(
 
 
 def trace(
-    function: Callable[..., dict[str, Any]],
-    replaceable: Any,
-    *inputs: Any,
-    hot: Sequence[str] = (),
+    function: Callable[..., dict[str, Any]], replaceable: Any, *inputs: Any, hot: Sequence[str] = ()
 ) -> Traced:
     """Trace `function(replaceable, *inputs)`, where `replaceable` is data that may be swapped."""
 

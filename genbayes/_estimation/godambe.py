@@ -1,6 +1,6 @@
 """The minimum-score estimate, with the sensitivity H and the variability J of its gradient."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -17,8 +17,7 @@ _NO_VARIABILITY = 1e-9
 MATRIX_DIMS = ("parameter", "other_parameter")
 
 
-@dataclass(frozen=True)
-class Godambe:
+class Godambe(NamedTuple):
     """The estimate `z`, with its H and J and each row's gradient there.
 
     `cov_root` is a matrix L with L Lᵀ = H⁻¹, and `whitened` is Lᵀ J L, which has no units.

@@ -1,6 +1,6 @@
 """Whether the data identify the parameters, or a hierarchy's prior does."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ _RIVAL_SDS, _RIVAL_NATS = 5, 5
 _NULL_SHARE = 1e-6
 
 
-@dataclass(frozen=True)
-class Identification:
+class Identification(NamedTuple):
     """The posterior's modes, best first, and what the rows alone say of each coordinate."""
 
     modes: list[Mode]

@@ -94,7 +94,7 @@ def _past_ties(problem: Minimisation, z: np.ndarray, cov_root: np.ndarray) -> np
         if not is_short.any():
             return None if wide is cov_root else wide
         wide = wide * np.where(is_short, np.sqrt(2), 1)
-    refusals.refuse_ties(problem, tied.max() / problem.design.num_rows)
+    refusals.refuse_ties(tied.max() / problem.design.num_rows)
 
 
 def _polished(

@@ -1,6 +1,6 @@
 """H and J averaged over a pilot posterior, for hierarchies, which have no minimum to go by."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -25,8 +25,7 @@ _NO_RATE = (
 )
 
 
-@dataclass(frozen=True)
-class Pilot:
+class Pilot(NamedTuple):
     """Draws at nearly the rate `eta`, which makes Jⱼⱼ / Hⱼⱼ equal 1 / eta on average."""
 
     eta: float

@@ -31,7 +31,7 @@ def refuse_rounding(problem: Minimisation, coordinates: np.ndarray) -> NoReturn:
     )
 
 
-def refuse_ties(problem: Minimisation, share: float) -> NoReturn:
+def refuse_ties(share: float) -> NoReturn:
     raise NoEstimate(
         f"{share:.0%} of the rows are tied on a kink of the loss at its minimum, or fitted "
         "exactly, so the estimate would not move from sample to sample and has no standard "

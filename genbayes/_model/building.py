@@ -12,9 +12,10 @@ import numpy as np
 
 from genbayes._compiling.tracing import run_abstractly, trace
 from genbayes._model import latents
+from genbayes._model.call import Call
 from genbayes._model.latents import Layout
 from genbayes._model.messages import Site, arrays_in
-from genbayes._model.sites import Call, Observed, field_of, is_data
+from genbayes._model.sites import Observed, field_of, is_data
 from genbayes._model.target import Axes, DataSite, Target
 
 

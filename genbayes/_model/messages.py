@@ -4,7 +4,12 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution
+from numpyro.distributions import (
+    Distribution,
+    ExpandedDistribution,
+    MaskedDistribution,
+    constraints,
+)
 
 Site = dict[str, Any]
 
@@ -26,6 +31,11 @@ def mask_of(fn: Distribution) -> Any:
             mask = fn._mask if mask is None else mask & fn._mask
         fn = fn.base_dist
     return mask
+
+
+def support_of(fn: Distribution) -> constraints.Constraint:
+    """A user's own distribution may have nothing but a `log_prob`."""
+    return unwrap(fn).support or constraints.independent(constraints.real, fn.event_dim)
 
 
 def is_in_scan(site: Site) -> bool:

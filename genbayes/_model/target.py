@@ -14,8 +14,8 @@ from genbayes._compiling.blocks import Blocked, total_in_blocks
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
 from genbayes._compiling.trial import Trial, uneven
+from genbayes._model.call import Call
 from genbayes._model.latents import Latent, Layout
-from genbayes._model.sites import Call
 from genbayes._scoring.unnormalized import Field
 
 # In double precision, this many values take 8 GB.
@@ -260,6 +260,18 @@ class Target:
             return batches
         groups = groups[:, used]
         return ((groups @ batch.T[columns]).T for batch in batches)
+
+    def mean_weights(self, groups: sparse.csr_array, z: np.ndarray) -> np.ndarray:
+        """The mean weight of the observations in each group of a likelihood's rows, or 1 if none.
+
+        A row of weight w costs −w log E p(y), which is a proper score, and not −log E p(y)ʷ, which
+        is not. Where weights differ within a group, their mean stands outside the log, and only
+        their ratios to it stand inside.
+        """
+        if not self.is_scaled:
+            return np.ones(groups.shape[0])
+        total, entries = (groups @ self.entry(name, z) for name in ("weights", "active"))
+        return np.divide(total, entries, out=np.ones(len(total)), where=total > 0)
 
     def row_gradients(self, z: np.ndarray) -> np.ndarray:
         """The gradient of each row's term, with shape (rows, coordinates)."""

@@ -22,16 +22,13 @@ _CHOICES = """\
 @dataclass(frozen=True)
 class _Fixed(Selector):
     eta: float
+    _origin = "fixed"
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         return Choice(self.eta)
 
     def __repr__(self) -> str:
         return "fixed"
-
-    @staticmethod
-    def _origin(text: str) -> str:
-        return text
 
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:

@@ -11,13 +11,13 @@ import xarray as xr
 from genbayes._estimation.godambe import Godambe, godambe
 from genbayes._estimation.identification import identification_of
 from genbayes._estimation.problem import Problem, total_losses
-from genbayes._model.inputs.options import check_count
 from genbayes._model.predicting.simulation import simulated_targets
 from genbayes._model.target import Weighting
 from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.engine import Engine
 from genbayes._sampling.seeds import new_seed
 from genbayes._scoring.importance import effective_size, relative_weights
+from genbayes._scoring.settings import check_count
 
 MAX_WEIGHTS = 100_000_000
 # One pool of draws serves most replicates. Any other needs a short chain, which starts warm.

@@ -9,8 +9,8 @@ from genbayes._estimation.godambe import godambe, require_full_rank
 from genbayes._estimation.identification import identification_of
 from genbayes._estimation.pilot import pilot
 from genbayes._estimation.problem import Problem
-from genbayes._model.inputs.options import check_option
 from genbayes._rates.selector import Chart, Choice, Selector
+from genbayes._scoring.settings import check_option
 
 
 @dataclass(frozen=True)

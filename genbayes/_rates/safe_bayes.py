@@ -8,12 +8,12 @@ import numpy as np
 import xarray as xr
 
 from genbayes._estimation.problem import Problem
-from genbayes._model.inputs.options import check_count, check_option
 from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.information_matching import matching_rate
 from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._rates.sequential import Pass, checked_scorer
 from genbayes._sampling.seeds import new_seed
+from genbayes._scoring.settings import check_count, check_option
 
 MAX_GRID = 200
 MAX_SHUFFLES = 100

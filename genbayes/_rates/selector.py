@@ -48,14 +48,11 @@ class Selector(ABC):
     _width_advice = "For intervals that cover, refit with eta=gb.Sandwich()."
     # Whether the result is a plain rate, which means the same on any subset of the rows.
     _is_one_rate = True
+    # The few words that follow the rate, with a place for the selector as text.
+    _origin = "from {}"
 
     @abstractmethod
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice: ...
-
-    @staticmethod
-    def _origin(text: str) -> str:
-        """The few words that follow the rate, given the selector as text."""
-        return f"from {text}"
 
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:

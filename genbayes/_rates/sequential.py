@@ -17,7 +17,6 @@ from genbayes._estimation.informing import check_refits, has_private_latents
 from genbayes._estimation.problem import Problem
 from genbayes._model.inversion import unconstrainer
 from genbayes._model.target import Weighting
-from genbayes._model.weights import mean_weights
 from genbayes._rates.costs import Costs
 from genbayes._sampling.engine import Follower, Run
 from genbayes._scoring.importance import effective_size, relative_weights
@@ -118,10 +117,6 @@ class Scorer:
     def _unconstrain(self) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         return unconstrainer(self.problem.target)
 
-    @cached_property
-    def _mean_weights(self) -> Callable[[sparse.csr_array], np.ndarray]:
-        return mean_weights(self.problem.target, self.problem.starts.points[0])
-
     def _losses(self, points: np.ndarray, steps: sparse.csr_array) -> np.ndarray:
         """The loss of each step, with shape (points, steps)."""
         losses = np.concatenate(list(self.problem.target.sums(steps, points)))
@@ -156,7 +151,7 @@ class Scorer:
         """Each step's cost under each row of jackknife weights, and whether few draws make it."""
         steps, weights, losses = block
         if self.variant == "predictive":
-            power = self._mean_weights(steps)
+            power = self.problem.target.mean_weights(steps, self.problem.starts.points[0])
             least = losses.min(0)
             means, few = _means(plain, controlled, weights, np.exp((least - losses) / power))
             return least - power * np.log(means), few

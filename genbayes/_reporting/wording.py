@@ -19,7 +19,7 @@ def description(record: Record) -> list[str]:
     chains, draws = record.shape
     return [
         f"Fit of {record.model}, a {record.kind} on {record.rows}",
-        f"eta = {record.eta:.4g}, {record.selector._origin(record.rate)}",
+        f"eta = {record.eta:.4g}, {record.selector._origin.format(record.rate)}",
         f"{counted(chains, 'chain')} of {counted(draws, 'draw')}",
     ]
 

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from genbayes._model.inputs.options import check_count
 from genbayes._sampling.engine import Engine
 from genbayes._sampling.nuts.engine import MAX_DENSE_MASS, Nuts
 from genbayes._sampling.nuts.kernel import Kernel
 from genbayes._sampling.search.starts import Starts
 from genbayes._sampling.workers import Workers
+from genbayes._scoring.settings import check_count
 
 
 class NutsOptions(NamedTuple):

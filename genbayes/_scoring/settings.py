@@ -1,4 +1,4 @@
-"""Checks on the numbers that configure a loss, a rule or a family."""
+"""Checks on the settings that users give to losses, rules, families, selectors and verbs."""
 
 from typing import Any
 
@@ -18,3 +18,14 @@ def require_nonnegative(name: str, value: Any) -> None:
     """Refuse a setting that is negative or NaN. A traced one cannot be checked, and passes."""
     if not is_traced(value) and not np.all(as_floats(value) >= 0):
         raise ValueError(f"{name} must be 0 or more, but is {value}.")
+
+
+def check_option(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
+
+
+def check_count(name: str, value: object, least: int, most: float = np.inf) -> None:
+    if type(value) is bool or not (isinstance(value, int | np.integer) and least <= value <= most):
+        bounds = f"at least {least}" if most == np.inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}.")

@@ -12,7 +12,6 @@ from genbayes._checks.findings import Findings
 from genbayes._checks.record import Posterior, Record
 from genbayes._dependence.design import Dependence
 from genbayes._fit import Fit
-from genbayes._model.inputs.options import check_count
 from genbayes._rates.choices import as_selector
 from genbayes._rates.selector import Selector
 from genbayes._reporting.conversion import axis_labels, axis_names
@@ -20,6 +19,7 @@ from genbayes._sampling.choices import NutsOptions, engine_for
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import seed_of
 from genbayes._sampling.workers import Interrupted, Workers
+from genbayes._scoring.settings import check_count
 from genbayes._verbs.preparation import Request, problem_of
 
 

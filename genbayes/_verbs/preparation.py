@@ -14,11 +14,11 @@ from genbayes._dependence.choices import design_of
 from genbayes._dependence.design import Dependence
 from genbayes._estimation.problem import Minimisation, Problem
 from genbayes._model.building import build_target
+from genbayes._model.call import Call
 from genbayes._model.inputs.arguments import check_indexes
 from genbayes._model.inversion import strategy_points
 from genbayes._model.predicting.simulation import random_keys
 from genbayes._model.refusals import check_gradients, usable_starts
-from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
 from genbayes._sampling.search.guesses import find_guesses
 from genbayes._sampling.search.starts import Starts

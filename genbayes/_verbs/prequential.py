@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from genbayes._dependence.design import Dependence
-from genbayes._model.inputs.options import check_count, check_option
 from genbayes._rates.choices import as_selector
 from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.selector import Selector
@@ -17,6 +16,7 @@ from genbayes._sampling.choices import NutsOptions, engine_for
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import new_seed, seed_of
 from genbayes._sampling.workers import Workers
+from genbayes._scoring.settings import check_count, check_option
 from genbayes._verbs.preparation import Request, problem_of
 
 # The start that a notice advises has to hold in another run, whose draws may reach further into a

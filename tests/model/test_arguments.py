@@ -14,7 +14,7 @@ import xarray as xr
 
 import genbayes as gb
 from genbayes._model.building import build_target
-from genbayes._model.sites import Call
+from genbayes._model.call import Call
 from tests.models import fit, prequential, terms_at
 
 pytestmark = pytest.mark.slow

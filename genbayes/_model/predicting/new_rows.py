@@ -11,9 +11,9 @@ import jax
 import numpy as np
 import pandas as pd
 
+from genbayes._model.call import Call
 from genbayes._model.inputs.arguments import TextList, copy_argument
 from genbayes._model.inputs.frames import Column, Frame, to_pandas
-from genbayes._model.sites import Call
 
 
 def _by_name(call: Call) -> dict[Any, Any]:

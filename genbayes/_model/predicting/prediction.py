@@ -15,11 +15,11 @@ import numpy as np
 
 from genbayes._compiling.indexing import check_ranges
 from genbayes._compiling.tracing import trace
+from genbayes._model.call import Call
 from genbayes._model.factors import Factor
 from genbayes._model.messages import Site, arrays_in, unwrap
 from genbayes._model.predicting import new_rows
 from genbayes._model.predicting.simulation import Values, as_key, fitted_value, predictor
-from genbayes._model.sites import Call
 from genbayes._model.target import Target
 from genbayes._model.visits import Visit
 from genbayes._scoring.unnormalized import Unnormalized
@@ -55,7 +55,7 @@ def _arrays_behind(site: Site) -> list[Any]:
     return [jnp.asarray(x) for x in inner if isinstance(x, np.ndarray | jax.Array | float)]
 
 
-def _forecast(target: Target, draw: Values, call: Call) -> Forecast | Exception:
+def _forecast(draw: Values, call: Call) -> Forecast | Exception:
     """What the model would predict from at one draw, or why it cannot run on these arguments."""
 
     def run(_: None, values: dict[str, jax.Array]) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[i
 
     def on(*rows: np.ndarray) -> Forecast | Exception:
         stacked = new_rows.rearranged(call, target.call, counts, np.concatenate(rows))
-        return _forecast(target, draw, stacked)
+        return _forecast(draw, stacked)
 
     def predicted(*runs: Any) -> Iterator[tuple[np.ndarray, ...]]:
         """The arrays behind the data sites, or behind all sites if those give nothing, by run."""

@@ -12,9 +12,9 @@ from numpyro.distributions import Unit
 
 from genbayes._compiling.indexing import check_ranges
 from genbayes._compiling.tracing import trace
+from genbayes._model.call import Call
 from genbayes._model.factors import Factor, simulator
 from genbayes._model.messages import Site, arrays_in, is_in_scan, unwrap
-from genbayes._model.sites import Call
 from genbayes._model.target import Target, check_stored
 from genbayes._model.visits import Visit
 
