@@ -20,7 +20,7 @@ _CHOICES = """\
 
 
 @dataclass(frozen=True)
-class _Fixed(Selector):
+class Fixed(Selector):
     eta: float
     _origin = "fixed"
 
@@ -35,12 +35,6 @@ class _Fixed(Selector):
         return "The rate was fixed, not chosen from the data."
 
 
-def selector_named(text: str) -> type[Selector]:
-    """The kind of selector that a saved fit names. One that is not known here says little."""
-    kinds = {kind.__name__: kind for kind in Selector.__subclasses__()} | {"fixed": _Fixed}
-    return kinds.get(text.partition("(")[0], Selector)
-
-
 def as_selector(eta: Any) -> Selector:
     if eta is None:
         raise TypeError(f"eta has no default, because no value suits every purpose:\n{_CHOICES}")
@@ -49,4 +43,4 @@ def as_selector(eta: Any) -> Selector:
     if isinstance(eta, Selector):
         return eta
     check_eta(eta)
-    return _Fixed(float(eta))
+    return Fixed(float(eta))

@@ -30,8 +30,3 @@ def engine_for(workers: Workers, options: NutsOptions, starts: Starts) -> Engine
             f"{starts.target.size:,}. Leave it out."
         )
     return Nuts(starts, workers, Kernel(depth), accept_prob, is_dense)
-
-
-def engine_named(name: str) -> type[Engine]:
-    """The engine that a saved fit names. One that is not known here has no diagnostics."""
-    return next((kind for kind in Engine.__subclasses__() if kind.__name__ == name), Engine)

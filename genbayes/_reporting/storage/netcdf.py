@@ -10,11 +10,11 @@ import xarray as xr
 
 from genbayes._checks.findings import CHECKS, Findings
 from genbayes._checks.record import Record, Saved
-from genbayes._rates.choices import selector_named
+from genbayes._rates.selector import Selector
 from genbayes._reporting.conversion import Export
 from genbayes._reporting.storage import integrity
 from genbayes._reporting.storage.encoding import decoded, encoded
-from genbayes._sampling.choices import engine_named
+from genbayes._sampling.engine import Engine
 
 FORMAT_VERSION = 1
 _PLAIN_FIELDS = ("model", "kind", "rows", "rate", "eta", "seed", "parameters", "notices", "dims")
@@ -55,6 +55,13 @@ def write(path: Path, findings: Findings) -> None:
         file.writelines([image.getbuffer(), integrity.seal_of(image.getbuffer())])
 
 
+def _kind_named(base: type, name: str) -> Any:
+    """The subclass that a file names. If none is known here, the base says what little it can."""
+    for kind in (kinds := [base]):
+        kinds += kind.__subclasses__()
+    return next((kind for kind in kinds if kind.__name__.lower() == name.lower()), base)
+
+
 def _unpack(groups: dict[str, xr.Dataset]) -> Findings:
     manifest = json.loads(groups[""].attrs["manifest"])
     samples, observed = (
@@ -70,9 +77,9 @@ def _unpack(groups: dict[str, xr.Dataset]) -> Findings:
     record = Record(
         **{field: manifest[field] for field in _PLAIN_FIELDS},
         samples={site: array.values for site, array in samples.items()},
-        selector=selector_named(manifest["rate"]),
+        selector=_kind_named(Selector, manifest["rate"].partition("(")[0]),
         # Files from before there was a choice of engines name none.
-        engine=engine_named(manifest.get("engine", "Nuts")),
+        engine=_kind_named(Engine, manifest.get("engine", "Nuts")),
         statistics={str(name): x.values for name, x in groups["sample_stats"].items()},
         selection=groups["selection"],
         coords=coords,
