@@ -17,12 +17,17 @@ class Scenario(NamedTuple):
     truth: dict
 
 
+def quick_fit(model: Callable, args: tuple, eta, seed: int, **options) -> gb.Fit:
+    """One chain with a short warm-up, which is enough for a 95% interval."""
+    settings = {"num_chains": 1, "num_warmup": 150, "progress_bar": False, "rng_key": seed}
+    return gb.fit(model, *args, eta=eta, **settings, **options)
+
+
 def covers(scenario: Scenario, size: int, eta, seed: int) -> np.ndarray | None:
     """Whether each parameter's 95% interval holds the truth, or None if the fit is refused."""
     args, options = scenario.simulate(np.random.default_rng([size, seed]), size)
-    settings = {"num_chains": 1, "num_warmup": 150, "progress_bar": False, "rng_key": seed}
     try:
-        draws = gb.fit(scenario.model, *args, eta=eta, **settings, **options).get_samples()
+        draws = quick_fit(scenario.model, args, eta, seed, **options).get_samples()
     except ValueError:
         return None
     shares = [np.mean(draws[name] < value, axis=0) for name, value in scenario.truth.items()]

@@ -4,9 +4,25 @@ import numpy as np
 import xarray as xr
 
 from genbayes._checks.record import Posterior, Record
-from genbayes._checks.width import INFLUENCE_DRAWS, influences
 
 _ROWS_KEPT = 1000
+# Each draw costs a pass over the rows, and this many give a covariance to a few per cent.
+_DRAWS = 2000
+
+
+def _influences(posterior: Posterior, z: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Cov(value, η ℓᵢ) for each row and each column of `values`, one batch of draws at a time."""
+    target, counts = posterior.problem.target, posterior.problem.design.counts
+    centred, total, done = values - values.mean(0), np.zeros((target.num_rows, values.shape[1])), 0
+    pending: list[np.ndarray] = []
+    points, rate = posterior.influence(z)
+    for terms in target.terms(points):
+        pending.append(terms)
+        # At large n a batch is one draw, and a product for each would be bound by memory traffic.
+        if (count := sum(map(len, pending))) >= 16 or done + count == len(z):
+            total += np.concatenate(pending).T @ centred[done : done + count]
+            done, pending = done + count, []
+    return np.where(counts[:, None] > 0, rate * total / len(z), 0)
 
 
 def influential_rows(record: Record, posterior: Posterior) -> xr.Dataset:
@@ -14,14 +30,14 @@ def influential_rows(record: Record, posterior: Posterior) -> xr.Dataset:
 
     The change is to first order, Cov(θ, η ℓᵢ), and in posterior sds. The largest comes first.
     """
-    target, kept = posterior.problem.target, posterior.thinning(INFLUENCE_DRAWS)
+    target, kept = posterior.problem.target, posterior.thinning(_DRAWS)
     (labels, values), observed = record.entries(), posterior.observed
     values = values.reshape(-1, len(labels))[kept]
     checked = posterior.affordable_columns(len(labels))
     sd = values[:, checked].std(0)
     standardised = values[:, checked] / np.where(sd > 0, sd, np.inf)
     with np.errstate(invalid="ignore", over="ignore"):
-        shifts = np.nan_to_num(influences(posterior, posterior.draws.flat[kept], standardised))
+        shifts = np.nan_to_num(_influences(posterior, posterior.draws.flat[kept], standardised))
 
     moved = abs(shifts).argmax(1)
     largest = shifts[np.arange(len(shifts)), moved]

@@ -38,7 +38,7 @@ def _batches(
     Both have the shape (draw, fold). The scored losses are divided by the folds' `powers`.
     """
     target, z = posterior.problem.target, posterior.thinned
-    dropped = target.sums(folds.dropped, posterior.influence_points(z))
+    dropped = target.sums(folds.dropped, posterior.influence(z)[0])
     pairs: Iterator[tuple[np.ndarray, np.ndarray]]
     if posterior.weighting.adjustment is None and not (folds.dropped != folds.scored).nnz:
         pairs = ((batch, batch) for batch in dropped)
@@ -78,8 +78,9 @@ def _unsmoothed(
     opening = next(batches)
     first = jax.device_put([part[0] for part in opening])
     sums = jax.device_put(list(np.zeros((4, len(folds.repeats)))))
+    rate = posterior.influence_rate
     for batch in chain([opening], batches):
-        sums = _accumulate(is_likelihood, posterior.eta, jax.block_until_ready(sums), first, batch)
+        sums = _accumulate(is_likelihood, rate, jax.block_until_ready(sums), first, batch)
     weight, value, mean, square = np.array(sums) / len(posterior.thinned)
     excess = -np.log(value / weight) if is_likelihood else value / weight
     return opening[1][0] + excess, np.sqrt(np.maximum(square - mean**2, 0))
@@ -95,7 +96,7 @@ def _refit(posterior: Posterior, reference: np.ndarray | None, task: _Fold) -> f
     if adjustment is not None:
         # The adjustment's centre was fitted to the fold too, and moves as the plain posterior does.
         mean = sample(Weighting(weights)).flat.mean(0)
-        adjustment = adjustment._replace(centre=adjustment.centre + mean - reference)
+        adjustment = adjustment.shifted(mean - reference)
     z = sample(Weighting(weights, adjustment)).flat
     losses = np.concatenate(list(problem.target.sums(scored, z)))[:, 0] / power
     return _average(np.full(len(z), -np.log(len(z))), losses, problem.target.is_likelihood)
@@ -125,7 +126,7 @@ def held_out_losses(
         pairs = _batches(posterior, part, powers[block])
         columns = (np.concatenate(batches).T for batches in zip(*pairs, strict=True))
         for fold, dropped, values in zip(block, *columns, strict=True):
-            smoothed, pareto_k[fold] = pareto_smooth(posterior.eta * dropped)
+            smoothed, pareto_k[fold] = pareto_smooth(posterior.influence_rate * dropped)
             losses[fold] = _average(smoothed, values, problem.target.is_likelihood)
 
     refitted = is_private | (pareto_k > min(MAX_PARETO_K, 1 - 1 / np.log10(len(z))))

@@ -107,7 +107,8 @@ class Posterior:
 
     def affordable_columns(self, size: int) -> np.ndarray:
         """Evenly spaced indexes of as many of `size` parameters as can be checked on every row."""
-        count = int(np.clip(_MAX_INFLUENCES // self.problem.target.num_rows, 1, size))
+        target = self.problem.target
+        count = int(np.clip(_MAX_INFLUENCES // max(target.num_rows, target.size), 1, size))
         return np.linspace(0, size - 1, count).astype(int)
 
     def row_blocks(self) -> dict[range, list[str]]:
@@ -117,10 +118,12 @@ class Posterior:
             blocks.setdefault(range(site.rows.start, site.rows.stop), []).append(site.name)
         return blocks
 
-    def influence_points(self, z: np.ndarray) -> np.ndarray:
-        """Where to evaluate a row's term to see how that row moves the posterior.
-
-        After `Sandwich`, a row also moves the adjustment's centre, which applies it a second time.
-        """
+    def influence(self, z: np.ndarray) -> tuple[np.ndarray, float]:
+        """Points, and a rate for a row's loss at them, that show how the row moves these draws."""
         adjustment = self.weighting.adjustment
-        return z if adjustment is None else adjustment(adjustment(z))
+        points, multiple = (z, 1.0) if adjustment is None else adjustment.influence(z)
+        return points, self.eta * multiple
+
+    @property
+    def influence_rate(self) -> float:
+        return self.influence(self.draws.flat[:1])[1]

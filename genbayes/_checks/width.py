@@ -1,139 +1,224 @@
-"""The posterior's width against the sampling spread, by the infinitesimal jackknife."""
+"""The posterior's width against the spread of estimates from halves of the data."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 from scipy.special import chdtr, ndtr, ndtri
 
-from genbayes._checks.convergence import some_of
-from genbayes._checks.record import FEWEST_DRAWS, Posterior, Record
-from genbayes._dependence.design import Design
+from genbayes._checks.record import FEWEST_DRAWS, Posterior, Record, entries
+from genbayes._checks.refits import BATCH, Refits
+from genbayes._estimation.identification import MAX_CALIBRATED_PARAMETERS, MAX_GRADIENTS
+from genbayes._estimation.widening import some_of
 
 # A 95% interval covers 86% of the time at the first ratio, and is 5/3 too long at the second.
 NARROW_RATIO = 4 / 3
 WIDE_RATIO = 0.6
 # The chance that noise alone raises a notice, shared among all the parameters.
 _FALSE_ALARMS = 0.01
-_FEWEST_UNITS = 10
-# Each draw costs a pass over the rows, and this many give a covariance to a few per cent.
-INFLUENCE_DRAWS = 2000
+FEWEST_UNITS = 10
+_DRAWS = 2000
+# Refits go on in batches, up to this many, while some ratio lies outside this range.
+_MAX_REFITS, _PLAINLY_RIGHT = 96, (0.7, 1.12)
+# On large data the refits stop once they have read this many rows in all.
+_AFFORDABLE_ROWS = 10_000_000
+# The largest twentieth of the squares are cut down, which leaves this share of a normal's variance.
+_KEPT_QUANTILE, _KEPT_VARIANCE = 0.95, 0.9
+# A more skewed posterior is held by a bound or by its prior, and is rightly wider than its refits.
+_SKEWED = 0.5
 # A weaker correlation between neighbours changes an sd by less than a sixth.
 _NOTABLE_CORRELATION = 0.15
+# In posterior sds: the step over which a row's slope is measured.
+_STEP = 0.1
 
 
-def influences(posterior: Posterior, z: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Cov(value, η ℓᵢ) for each row and each column of `values`, one batch of draws at a time."""
-    target, counts = posterior.problem.target, posterior.problem.design.counts
-    centred, total, done = values - values.mean(0), np.zeros((target.num_rows, values.shape[1])), 0
-    pending: list[np.ndarray] = []
-    for terms in target.terms(posterior.influence_points(z)):
-        pending.append(terms)
-        # At large n a batch is one draw, and a product for each would be bound by memory traffic.
-        if (count := sum(map(len, pending))) >= 16 or done + count == len(z):
-            total += np.concatenate(pending).T @ centred[done : done + count]
-            done, pending = done + count, []
-    return np.where(counts[:, None] > 0, posterior.eta * total / len(z), 0)
+def _why_unchecked(posterior: Posterior) -> str | None:
+    design = posterior.problem.design
+    if posterior.problem.coupled_site:
+        return "rows that read each other cannot be refitted in parts"
+    if (count := design.num_units) < FEWEST_UNITS:
+        return f"that takes {FEWEST_UNITS} independent {design.unit}, and the data have {count}"
+    if len(posterior.draws.flat) < FEWEST_DRAWS or not posterior.draws.flat.std(0).all():
+        return f"that takes {FEWEST_DRAWS} draws from chains that move"
+    return None
 
 
-def _centre(design: Design, c: np.ndarray) -> np.ndarray:
-    """The influences less their mean over the rows, with 0 for a masked row."""
-    return np.where(design.counts[:, None] > 0, c - design.counts @ c / design.num_rows, 0)
+def _prior_share(z: np.ndarray, prior_slopes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The prior's share of the variance of each column of standardised `values`.
+
+    By Stein's identity, the covariance of the energy's gradient with z is the identity, and this is
+    the prior's part. Noise would inflate a square, so it is a product of two halves of the draws.
+    """
+    halves, centred, shares = np.array_split(np.arange(len(z)), 2), z - z.mean(0), []
+    for one, other in (halves, halves[::-1]):
+        covariance = centred[other].T @ values[other] / len(other)
+        shares.append(np.mean(prior_slopes[one] @ covariance * values[one], 0))
+    return np.clip(np.mean(shares, 0), 0, 1)
 
 
-def _neighbour_correlation(c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first autocorrelation of each column, and its z-score if the rows were independent."""
-    products = c[1:] * c[:-1]
-    return products.sum(0) / np.sum(c**2, 0), products.sum(0) / np.linalg.norm(products, axis=0)
+def _row_slopes(posterior: Posterior, z: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """How each row's loss changes along each step from `z`, less the mean over the rows."""
+    target, design = posterior.problem.target, posterior.problem.design
+    points, adjustment = np.vstack([z + steps, z - steps]), posterior.weighting.adjustment
+    losses = np.concatenate(list(target.terms(adjustment(points) if adjustment else points)))
+    is_used = design.counts[:, None] > 0
+    slopes = np.where(is_used, np.nan_to_num(np.subtract(*np.split(losses, 2))).T, 0)
+    return is_used * (slopes - design.counts @ slopes / design.num_rows)
 
 
-def _is_sorted(posterior: Posterior) -> bool:
-    """Whether the rows are in order of their outcome, which makes independent neighbours alike."""
+def _neighbours(posterior: Posterior, slopes: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """The first autocorrelation of the rows' slopes, and its z-score if they were independent.
+
+    Fitted effects make neighbours alike at the centre, and a posterior that is too wide does at its
+    draws. Only dependence shows at both, so the lesser is taken.
+    """
+    design, found = posterior.problem.design, []
+    for c in (c[design.counts > 0] for c in slopes):
+        products = c[1:] * c[:-1]
+        found.append(products.sum(0) / [np.sum(c**2, 0), np.linalg.norm(products, axis=0)])
+    correlation, score = np.minimum(found[0], np.mean(found[1:], 0))
+    # Independent rows are alike, too, if they are in order of their outcome.
     changes = (np.diff(x.astype(float)) for x in posterior.observed.values() if x.ndim == 1)
-    return any(np.any(steps > 0) != np.any(steps < 0) for steps in changes)
+    if np.any(score > 2) and any(np.any(steps > 0) != np.any(steps < 0) for steps in changes):
+        return {}
+    return {"neighbour_correlation": correlation, "neighbour_score": score}
+
+
+def _variance(squares: np.ndarray) -> np.ndarray:
+    """The mean of each column of squared deviations, which a few wild ones do not sway."""
+    most = np.quantile(squares, _KEPT_QUANTILE, axis=0)
+    return np.mean(np.minimum(squares, most), 0) / _KEPT_VARIANCE
+
+
+def _refitted_variances(
+    record: Record, posterior: Posterior, refits: Refits, checked: np.ndarray
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """After each batch: the number of refits, and a low and a high estimate of their variance."""
+    target, found, rng = posterior.problem.target, [], np.random.default_rng(record.seed)
+    while len(found) < np.clip(_AFFORDABLE_ROWS / target.num_rows, BATCH, _MAX_REFITS):
+        found += refits.batch(rng)
+        points, shares = map(np.array, zip(*found, strict=True))
+        sites = target.constrain(points)
+        values = entries({name: sites[name][None] for name in record.parameters})[1][
+            0, :, checked
+        ].T
+        squares = (values - np.median(values, 0)) ** 2
+        yield len(found), _variance(shares[:, None] * squares), _variance(squares)
 
 
 @np.errstate(all="ignore")
 def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
-    """For each unconstrained parameter, the sd that its posterior should have over the sd it has.
+    """For each parameter, the sd that its posterior should have over the sd that it has.
 
-    The right variance is the sampling variance of the posterior mean plus the prior's share of the
-    posterior variance, so the `ratio` is 1 on a right model however strong the prior is.
+    The right variance is that of the refits plus the prior's share of the posterior's, so the
+    `ratio` is 1 on a right model however strong the prior is.
     """
-    problem, z = posterior.problem, posterior.draws.flat[posterior.thinning(INFLUENCE_DRAWS)]
-    target, design = problem.target, problem.design
-    # The covariance with a row's loss is that row's influence only if no other row reads it.
-    if len(z) < FEWEST_DRAWS or problem.coupled_site:
-        return xr.Dataset()
-    checked = posterior.affordable_columns(target.size)
-    centred = z - z.mean(0)
-    variance = centred[:, checked].var(0)
-    # Monte Carlo noise would inflate any square, so each is a product of two halves of the draws.
-    halves = np.array_split(np.arange(len(z)), 2)
-    bases = [centred[half].T @ centred[half][:, checked] / len(half) for half in halves]
+    if reason := _why_unchecked(posterior):
+        return xr.Dataset(attrs={"reason": reason})
+    target, design = posterior.problem.target, posterior.problem.design
+    kept, (labels, values) = posterior.thinning(_DRAWS), record.entries()
+    z, values = posterior.draws.flat[kept], values.reshape(-1, len(labels))[kept]
+    moving = np.flatnonzero(values.std(0) > np.spacing(abs(values).max(0)))
+    checked = moving[posterior.affordable_columns(len(moving))]
+    mean, sd = values[:, checked].mean(0), values[:, checked].std(0)
+    values, prior_slopes = (values[:, checked] - mean) / sd, -target.prior_gradients(z)
+    share = _prior_share(z, prior_slopes, values)
 
-    # By Stein's identity, Cov(∇ energy, θ) is the identity; the prior's part of it is its share.
-    prior_slopes = -target.prior_gradients(z)
-    shares = [
-        np.mean((prior_slopes[half] @ basis) * centred[half][:, checked], 0) / variance
-        for half, basis in zip(halves, bases[::-1], strict=True)
-    ]
-    prior_share = np.clip(np.mean(shares, 0), 0, 1)
-    fitted = np.clip(target.size - np.sum(prior_slopes * centred) / len(z), 0, target.size)
+    steps = _STEP * values.T @ (z - z.mean(0)) / len(z)
+    slopes = [_row_slopes(posterior, point, steps) for point in (z.mean(0), z[0], z[-1])]
+    sums = [design.contributions(c) for c in slopes[1:]]
+    units = np.mean([(repeats @ c**2) ** 2 / (repeats @ c**4) for c, repeats in sums], 0)
+    units = np.minimum(np.nan_to_num(units, nan=1), design.num_parts)
 
-    first, second = (influences(posterior, z[half], z[half][:, checked]) for half in halves)
-    c, noise = _centre(design, first + second) / 2, _centre(design, first - second) / 2
-    adjustment, basis = posterior.weighting.adjustment, posterior.eta * np.mean(bases, 0)
-    basis = basis if adjustment is None else adjustment.linear(adjustment.linear(basis.T)).T
-    simulate = problem.simulated_gradients(z.mean(0), basis, np.random.default_rng(0))
-    measured = design.variances(c, simulate)
-    noise_variance = design.variances(noise, lambda: np.zeros((2, len(checked))))
-    signal = np.maximum(1 - noise_variance / measured, 0)
-    sampling = design.correction(fitted) * signal * measured
-    sums, repeats = design.contributions(c)
+    # A cluster's own effect follows it into any half, and would seem not to vary.
+    may_be_wide = record.selector._may_be_wide or (
+        design.within and target.size >= design.num_units
+    )
+    refits, unit = Refits(posterior, z, prior_slopes), sd**2 * design.overcount(slopes[0])
+    for count, low, high in _refitted_variances(record, posterior, refits, checked):
+        # Each estimate errs on its own side, so a ratio is as near 1 as they allow.
+        ratio = np.sqrt(np.clip(1, low / unit + share, high / unit + share))
+        is_plain = ratio.max() < _PLAINLY_RIGHT[1] and (
+            may_be_wide or ratio.min() > _PLAINLY_RIGHT[0]
+        )
+        if count > BATCH and is_plain:
+            break
     variables = {
-        "posterior_sd": np.sqrt(variance),
-        "sampling_sd": np.sqrt(sampling),
-        "prior_share": prior_share,
-        "ratio": np.sqrt(sampling / variance + prior_share),
-        "effective_units": (signal * (repeats @ sums**2)) ** 2 / (repeats @ sums**4),
+        "posterior_sd": sd,
+        "sampling_sd": sd * np.sqrt(abs(ratio**2 - share)),
+        "prior_share": share,
+        "ratio": ratio,
+        "effective_units": 1 / (1 / units + 1 / (_KEPT_VARIANCE * count)),
+        # No refit moves what one unit alone informs, so only many units can show it to be too wide.
+        "may_be_wide": 1.0
+        * (bool(may_be_wide) | (units < FEWEST_UNITS) | (abs(np.mean(values**3, 0)) > _SKEWED)),
+        **(_neighbours(posterior, slopes) if design.is_plain else {}),
     }
-    if design.is_plain and design.num_rows > 2:
-        correlation, score = _neighbour_correlation(c[design.counts > 0])
-        if not (np.any(score > 2) and _is_sorted(posterior)):
-            variables |= {"neighbour_correlation": correlation, "neighbour_score": score}
+    most = min(MAX_CALIBRATED_PARAMETERS, MAX_GRADIENTS / target.num_rows, design.num_rows / 2)
     return xr.Dataset(
         {name: ("parameter", values) for name, values in variables.items()},
-        coords={"parameter": [target.names[j] for j in checked]},
-        attrs={"units": design.num_units},
+        coords={"parameter": [labels[j] for j in checked]},
+        attrs={"units": design.num_units, "can_calibrate": int(target.size <= most)},
     )
 
 
+def was_checked(width: xr.Dataset) -> bool:
+    return bool(width) and width.attrs["units"] >= FEWEST_UNITS
+
+
+def needs_check(record: Record) -> bool:
+    """A likelihood has a width of its own, whereas a loss has only the one that eta gives it."""
+    return record.kind != "likelihood" or record.selector._calibrates
+
+
+def _cure(width: xr.Dataset, record: Record, is_narrow: bool) -> str:
+    """What to do. It names no selector that has been tried, or that the model is too large for."""
+    ratio = width["ratio"].to_series()
+    rate = f"eta={record.eta / ratio.max() ** 2:.2g}"
+    if not record.selector._is_one_rate:
+        return (
+            "The curvature at the minimum is no guide to this loss, which is rough, or rests on "
+            f"few rows. Use a smoother loss, or refit at the lower rate {rate}."
+        )
+    # If all the widths err alike, another rate mends them as well as Sandwich would.
+    is_alike = ratio.min() > WIDE_RATIO * ratio.max()
+    if not width.can_calibrate or (is_alike and (record.selector._calibrates or not is_narrow)):
+        return f"Refit with {rate}."
+    return "For intervals that cover, refit with eta=gb.Sandwich()."
+
+
 def width_notices(width: xr.Dataset, record: Record) -> list[str]:
-    """Notices for a width that is far off, by more than the noise in measuring it."""
-    if not width or width.attrs["units"] < _FEWEST_UNITS:
-        return []
+    """Notices for a width that is unknown, or far off by more than the noise in measuring it."""
+    if not width:
+        unchecked = (
+            f"The widths could not be checked, because {width.attrs['reason']}. The estimates "
+            "stand, but the intervals may not cover."
+        )
+        return [unchecked] * needs_check(record)
     table, level = width.to_dataframe(), _FALSE_ALARMS / width.sizes["parameter"]
-    freedom = table["effective_units"]
+    ratio, freedom = table["ratio"], table["effective_units"]
     statistic = freedom * (table["sampling_sd"] / table["posterior_sd"]) ** 2
     # A right model's sampling variance is the data's share of the posterior's, and never more
     # than all of it. That share is noisy, so only the test for a wide posterior relies on it.
     is_above = chdtr(freedom, statistic) > 1 - level
     is_below = chdtr(freedom, statistic / (1 - table["prior_share"])) < level
-    narrow = table["ratio"][(table["ratio"] > NARROW_RATIO) & is_above]
-    wide = table["ratio"][(table["ratio"] < WIDE_RATIO) & is_below]
-    cure = record.selector._width_advice
+    is_below &= table["may_be_wide"] == 0
+    narrow, wide = ratio[(ratio > NARROW_RATIO) & is_above], ratio[(ratio < WIDE_RATIO) & is_below]
 
     notices = []
     if len(narrow):
         notices.append(
             f"The posterior of {some_of(list(narrow.sort_values(ascending=False).index))} is up to "
             f"{narrow.max():.2g} times narrower than its sampling spread, so a 95% interval would "
-            f"cover about {2 * ndtr(1.96 / narrow.max()) - 1:.0%} of the time. {cure}"
+            f"cover about {2 * ndtr(1.96 / narrow.max()) - 1:.0%} of the time. "
+            + _cure(width, record, True)
         )
-    if len(wide):
+    # Where one rate must serve all, some parameters are too wide so that none is too narrow.
+    if len(wide) and (width.can_calibrate or ratio.max() < 1):
         notices.append(
             f"The posterior of {some_of(list(wide.sort_values().index))} is up to "
             f"{1 / wide.min():.2g} times wider than its sampling spread, so intervals are longer "
-            f"than they need be. {cure}"
+            f"than they need be. {_cure(width, record, False)}"
         )
     if "neighbour_score" in table:
         significant = table["neighbour_correlation"][table["neighbour_score"] > -ndtri(level)]

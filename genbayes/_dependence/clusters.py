@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._dependence.design import Dependence, Design, Folds, GroupedDesign, Rows, membership
+from genbayes._dependence.independent import IndependentDesign
 from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
@@ -38,6 +39,10 @@ class ClusterDesign(GroupedDesign):
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} rows in {self.num_units:,} independent clusters"
+
+    @property
+    def within(self) -> Design:
+        return IndependentDesign(self.rows)
 
     def allows(self, coupled: np.ndarray) -> bool:
         return super().allows(self.members @ coupled)

@@ -41,6 +41,11 @@ def _multinomial(rng: np.random.Generator, count: int, copies: np.ndarray) -> np
     return rng.multinomial(total, copies / total, size=count)
 
 
+def random_halves(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    """`count` rows of `size` weights, of which a random half are 2 and the others 0."""
+    return 2.0 * (rng.permuted(np.tile(np.arange(size), (count, 1)), axis=1) % 2)
+
+
 class Rows(NamedTuple):
     """What the model and `counts=` say of the rows, whatever their dependence.
 
@@ -67,6 +72,8 @@ class Design(ABC):
     is_plain = False
     # Whether replicates of the data must be simulated, because they cannot be resampled.
     is_simulated = False
+    # Whether the rows can be cut into parts that are nearly independent.
+    has_halves = True
 
     @abstractmethod
     def __str__(self) -> str:
@@ -89,6 +96,16 @@ class Design(ABC):
         """How many independent pieces the data have."""
         return self.num_rows
 
+    @property
+    def units(self) -> tuple[sparse.csr_array, np.ndarray]:
+        """The matrix, units by rows, that sums one copy of each unit, and how often each occurs."""
+        return sparse.diags_array(1.0 * (self.counts > 0), format="csr"), self.counts
+
+    @property
+    def within(self) -> "Design | None":
+        """A finer design, which measures whatever one unit alone informs."""
+        return None
+
     def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sum of `u` over each independent piece, and how often that piece occurs."""
         return u, self.counts
@@ -106,17 +123,38 @@ class Design(ABC):
         starts = range(0, u.shape[1], _BLOCK)
         return np.concatenate([block(slice(start, start + _BLOCK)) for start in starts])
 
+    def spread_of_steps(self, steps: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """The estimate's covariance, from its step without each unit, and the rows' gradients."""
+        return self.variability(steps, lambda: u[:0])
+
+    def max_df(self, size: int) -> float:
+        """The most degrees of freedom that `variability` has, for this many columns."""
+        return np.inf
+
     def allows(self, coupled: np.ndarray) -> bool:
         """Whether the flagged rows may read each other: whether they lie within one unit."""
         return bool(np.count_nonzero(coupled) < 2)
 
-    def correction(self, size: float) -> float:
-        """The factor that makes up for the shrinking of J by fitting `size` parameters.
-
-        It is the small-sample correction that Stata uses.
-        """
+    def stata(self, size: int) -> tuple[float, float]:
+        """Stata's factor for the shrinking of J by fitting `size` parameters, and its df."""
         units, entries = self.num_units, self.num_rows * self.rows.entries_per_row
-        return units / max(units - 1, 1) * max(entries - 1, 1) / max(entries - size, 1)
+        factor = units / max(units - 1, 1) * max(entries - 1, 1) / max(entries - size, 1)
+        return factor, min(max(min(units - 1, entries - size), 1), self.max_df(size))
+
+    @property
+    def num_parts(self) -> int:
+        """How many parts `halves` chooses among."""
+        return self.num_units
+
+    def halves(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Row weights for `count` random halves of the units, each of which then counts twice."""
+        if self.rows.has_counts:
+            return 2.0 * rng.binomial(self.counts.astype(int), 0.5, (count, len(self.counts)))
+        return self.counts * random_halves(rng, count, len(self.counts))
+
+    def overcount(self, u: np.ndarray) -> np.ndarray | float:
+        """The variance of each column's sum over `halves`, over the variance that it has."""
+        return 1.0
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         """Row weights for `count` bootstrap replicates. `u` holds the rows' gradients."""
@@ -157,8 +195,18 @@ class GroupedDesign(Design):
     def num_units(self) -> int:
         return self.members.shape[0]
 
+    @property
+    def units(self) -> tuple[sparse.csr_array, np.ndarray]:
+        return self.members, np.ones(self.num_units)
+
     def contributions(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.members @ u, np.ones(self.num_units)
+
+    def spread_of_steps(self, steps: np.ndarray, u: np.ndarray) -> np.ndarray:
+        return steps.T @ steps
+
+    def halves(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return random_halves(rng, count, self.num_units) @ self.members
 
     def _resample_units(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """How often each unit occurs in each of `count` bootstrap replicates."""

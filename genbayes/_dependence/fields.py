@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
 
-from genbayes._dependence.design import Design
+from genbayes._dependence.design import Design, random_halves
 from genbayes._model.target import DataSite
 
 # With a diagonal near 1, an eigenvalue that is negative by less than this is rounding error.
 _ROUNDING = 1e-12
 # This keeps a column of zeros from dividing by 0, and its square does not underflow.
 _LEAST_SPREAD = np.finfo(float).tiny ** 0.25
+# The width check cuts a field into patches of about this many nodes, and into at least so many.
+_PATCH_NODES, _FEWEST_PATCHES = 64, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,27 @@ class FieldDesign(Design):
                 return total
         others = np.delete(u, np.r_[tuple(site.rows for site in self.sites)], axis=0)
         return others.T @ others + np.atleast_2d(np.cov(simulate().T))
+
+    @property
+    def has_halves(self) -> bool:  # type: ignore[override]
+        return all(site.field and site.field.edges is not None for site in self.sites)
+
+    @property
+    def num_parts(self) -> int:
+        patches = max(self.num_rows // _PATCH_NODES, _FEWEST_PATCHES)
+        return min(patches, self.num_rows) if self.has_halves else self.num_rows
+
+    def halves(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Halves of some compact patches, each made of the nodes nearest to a random one."""
+        size = len(self.counts)
+        pairs = np.vstack([site.field.edges + site.rows.start for site in self.sites if site.field])  # type: ignore[operator]
+        graph = sparse.csr_matrix((np.ones(len(pairs)), tuple(pairs.T)), (size, size))
+        seeds = rng.choice(size, self.num_parts, replace=False)
+        nearest = dijkstra(graph, False, seeds, return_predecessors=True, min_only=True)[2]
+        patches = np.unique(
+            np.where(nearest < 0, rng.choice(seeds, size), nearest), return_inverse=True
+        )[1]
+        return self.counts * random_halves(rng, count, len(seeds))[:, patches]
 
     def allows(self, coupled: np.ndarray) -> bool:
         return True

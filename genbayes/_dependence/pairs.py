@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import Dependence, Design, Folds, GroupedDesign, Rows, membership
+from genbayes._dependence.design import (
+    Dependence,
+    Design,
+    Folds,
+    GroupedDesign,
+    Rows,
+    membership,
+    random_halves,
+)
 from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
@@ -62,6 +70,28 @@ class PairDesign(GroupedDesign):
         # Rows that share both of their items have been counted under each.
         twice = self.same_pair @ u
         return super().variability(u, simulate) - twice.T @ twice
+
+    def spread_of_steps(self, steps: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """A pair's own noise is in the steps of both its items, and is to be counted once."""
+        twice, total = self.same_pair @ u, steps.T @ steps
+        values, vectors = np.linalg.eigh(total)
+        root = vectors * np.sqrt(np.maximum(values, 0))
+        inverse = np.linalg.pinv(root)
+        own, turn = np.linalg.eigh(inverse @ twice.T @ twice @ inverse.T)
+        # What the items share is never negative, so at least a pair's own noise is left.
+        return (root @ turn * np.maximum(1 - own, own)) @ (root @ turn).T
+
+    def max_df(self, size: int) -> float:
+        return self.num_units - 1
+
+    def halves(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """A pair counts once for each of its items that is in the half."""
+        items = random_halves(rng, count, self.num_units)
+        return self.counts * (items[:, self.first] + items[:, self.second]) / 2
+
+    def overcount(self, u: np.ndarray) -> np.ndarray:
+        by_item, by_pair = (np.sum((sums @ u) ** 2, 0) for sums in (self.members, self.same_pair))
+        return by_item / 4 / np.maximum(by_item - by_pair, by_pair)
 
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         """Each pair counts as often as both of its items are drawn.

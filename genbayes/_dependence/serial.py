@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
-from scipy import sparse
+from scipy import fft, sparse
 
-from genbayes._dependence.design import Dependence, Design, Folds, Rows
+from genbayes._dependence.design import Dependence, Design, Folds, Rows, random_halves
 from genbayes._model.target import Target
 
 # Among columns of length 1, a singular value below this is rounding error.
@@ -19,21 +19,23 @@ _MAX_AUTOCORRELATION = 0.97
 _WEAK_CORRELATION = 0.1
 # Each end is one of this many parts, so that it lies well clear of the rows in the middle half.
 _PARTS_OF_SERIES = 8
+# The width check cuts a series into at least this many blocks.
+_FEWEST_BLOCKS = 16
 
 
 @dataclass(frozen=True)
 class Serial(Dependence):
     """Rows are in time order, and near ones are dependent.
 
-    J is the Newey–West estimate. The bootstrap resamples blocks, Safe-Bayes keeps the order, and
-    `loo` drops each row's correlated neighbours along with it.
+    J is the long-run covariance of the gradients. The bootstrap resamples blocks, Safe-Bayes keeps
+    the order, and `loo` drops each row's correlated neighbours along with it.
 
     Parameters
     ----------
     lags
         The number of lags in Newey–West's Bartlett window. With None, first-order autocorrelation
-        is removed and restored exactly, and ⌊4 (n / 100)^(2/9)⌋ lags take up the rest, because a
-        window alone is too short for a persistent series.
+        is removed and restored exactly, and the 0.4 n^⅔ slowest cosines measure the rest (Lazarus,
+        Lewis, Stock and Watson 2018).
     """
 
     lags: int | None = None
@@ -98,7 +100,24 @@ class SerialDesign(Design):
             return _newey_west(u, self.lags)
         series, rho, loadings = _autoregressions(u)
         innovations = np.vstack([series[0] * np.sqrt(1 - rho**2), series[1:] - rho * series[:-1]])
-        return _newey_west((innovations / (1 - rho)) @ loadings, self._window)
+        count = int(self.max_df(u.shape[1]))
+        cosines = fft.dct(innovations / (1 - rho), axis=0, norm="ortho")[1 : count + 1] @ loadings
+        return cosines.T @ cosines * len(u) / max(count, 1)
+
+    def max_df(self, size: int) -> float:
+        if self.lags is not None:
+            return 1.5 * self.num_rows / (self.lags + 1) if self.lags else np.inf
+        return min(max(np.ceil(0.4 * self.num_rows ** (2 / 3)), size), self.num_rows - 1)
+
+    @property
+    def num_parts(self) -> int:
+        """Blocks are twice as long as J takes dependence to reach, so that they can test that."""
+        return int(np.clip(self.max_df(1) / 2, _FEWEST_BLOCKS, None).clip(max=self.num_rows))
+
+    def halves(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        rows, parts = len(self.counts), self.num_parts
+        blocks = (np.arange(rows) + rng.integers(rows, size=(count, 1))) % rows * parts // rows
+        return self.counts * np.take_along_axis(random_halves(rng, count, parts), blocks, 1)
 
     def allows(self, coupled: np.ndarray) -> bool:
         """A row may be read on one side of it, or nearby, but not at both ends of the series."""

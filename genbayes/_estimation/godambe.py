@@ -1,58 +1,135 @@
 """The minimum-score estimate, with the sensitivity H and the variability J of its gradient."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
 
 from genbayes._dependence.design import outer_sum
 from genbayes._estimation.identification import Identification
-from genbayes._estimation.minimum import curvature_at, find_minimum
+from genbayes._estimation.jackknife import NO_VARIABILITY, POWERS, Jackknife, Level, jackknife
+from genbayes._estimation.leverage import Frame, row_hessians
+from genbayes._estimation.minimum import Minimum, curvature_at, find_minimum
 from genbayes._estimation.problem import Minimisation
-from genbayes._estimation.refusals import NoEstimate, refuse_degenerate, refuse_few_units
+from genbayes._estimation.refusals import NoEstimate, refuse_degenerate, refuse_no_replicate
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum, symmetric
 
-# A whitened eigenvalue of J below this is only rounding. A calibrated one is near 1.
-_NO_VARIABILITY = 1e-9
 MATRIX_DIMS = ("parameter", "other_parameter")
+# One standard error from a true minimum, the loss has risen by far more nats than this.
+_LEAST_RISE = 0.01
+# A parameter is named if this share of its variance lies along the axes in question.
+NOTABLE_SHARE = 0.25
 
 
-class Godambe(NamedTuple):
-    """The estimate `z`, with its H and J and each row's gradient there.
+@dataclass(frozen=True)
+class Godambe:
+    """The sampling spread of an estimate, in a frame where the total Hessian is the identity."""
 
-    `cov_root` is a matrix L with L Lᵀ = H⁻¹, and `whitened` is Lᵀ J L, which has no units.
-    """
+    frame: Frame
+    found: Jackknife
 
-    z: np.ndarray
-    cov_root: np.ndarray
-    whitened: np.ndarray
-    gradients: np.ndarray
+    @cached_property
+    def spectra(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The bias and the degrees of freedom along each axis of each level."""
+        return [level.bias_and_df(np.eye(len(level.variance))) for level in self.found.levels]
+
+    @property
+    def shared(self) -> float:
+        """The variance of a typical axis, which stands in where the data hold no replicate."""
+        return float(np.mean(np.diag(self.found.levels[-1].variance) / self.spectra[-1][0]))
+
+    @cached_property
+    def variance(self) -> np.ndarray:
+        measured = sum(level.axes @ level.variance @ level.axes.T for level in self.found.levels)
+        return measured + self.shared * self.found.unmeasured @ self.found.unmeasured.T
 
     @property
     def eta(self) -> float:
         """d / tr(H⁻¹J), the rate at which the posterior has the right width on average."""
-        return len(self.z) / float(np.trace(self.whitened))
+        return self.frame.eta * len(self.variance) / float(np.trace(self.variance))
 
-    @property
-    def covariance(self) -> np.ndarray:
-        return self.cov_root @ self.whitened @ self.cov_root.T
+    def errors(self, c: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each column of slopes: its standard error, the same without its bias, and its df.
 
-    def evidence(self, names: list[str]) -> xr.Dataset:
-        inverse = inverse_of(self.cov_root)
+        The degrees of freedom of the levels are combined by Satterthwaite's rule.
+        """
+        unbiased = self.shared * np.sum((self.found.unmeasured.T @ c) ** 2, axis=0)
+        # The shared variance is an average over all the data.
+        noise = unbiased**2 / self.frame.problem.design.num_units
+        for level in self.found.levels:
+            bias, df = level.bias_and_df(part := level.axes.T @ c)
+            variance = abs(np.sum(part * (level.variance @ part), axis=0)) / bias
+            unbiased, noise = unbiased + variance, noise + variance**2 / df
+        df = np.divide(unbiased**2, noise, out=np.full(len(noise), np.inf), where=noise > 0)
+        return np.sqrt(abs(np.sum(c * (self.variance @ c), axis=0))), np.sqrt(unbiased), df
+
+    def names_along(self, axes: np.ndarray) -> list[str]:
+        """The parameters whose variance lies in good part along these axes."""
+        basis, names = self.frame.basis, np.array(self.frame.problem.target.names)
+        return names[np.sum((basis @ axes) ** 2, 1) > NOTABLE_SHARE * np.sum(basis**2, 1)].tolist()
+
+    def evidence(self) -> xr.Dataset:
+        frame = self.frame
+        inverse, (error, _, df) = inverse_of(frame.basis), self.errors(frame.basis.T)
         variables = {
-            "estimate": ("parameter", self.z),
-            "std_error": ("parameter", np.sqrt(np.diag(self.covariance))),
-            "sensitivity": (MATRIX_DIMS, inverse.T @ inverse),
-            "variability": (MATRIX_DIMS, inverse.T @ self.whitened @ inverse),
+            "estimate": ("parameter", frame.z),
+            "std_error": ("parameter", error),
+            "df": ("parameter", df),
+            "sensitivity": (MATRIX_DIMS, inverse.T @ inverse / frame.eta),
+            "variability": (MATRIX_DIMS, inverse.T @ self.variance @ inverse / frame.eta**2),
         }
-        return xr.Dataset(variables, coords=dict.fromkeys(MATRIX_DIMS, names))
+        return xr.Dataset(variables, coords=dict.fromkeys(MATRIX_DIMS, frame.problem.target.names))
 
 
-def godambe(problem: Minimisation, found: Identification, rng: np.random.Generator) -> Godambe:
-    """The lowest minimum of the loss that can be found, and its H and J."""
-    target, design = problem.target, problem.design
-    if found.is_unidentified.any():
-        sites = target.sites_of(found.is_unidentified)
+def uncorrected(
+    frame: Frame, u: np.ndarray, correction: str, rng: np.random.Generator
+) -> Jackknife:
+    """The plain sandwich, with Stata's factor and degrees of freedom unless asked for "none"."""
+    problem, axes = frame.problem, np.eye(u.shape[1])
+    simulate = problem.simulated_gradients(frame.z, frame.eta * frame.basis, rng)
+    factor, df = (1, np.inf) if correction == "none" else problem.design.stata(len(axes))
+    level = Level(problem.design, axes, factor * problem.design.variability(u, simulate), df)
+    return Jackknife([level], *[axes[:, :0]] * 3)
+
+
+def _require_rise(problem: Minimisation, minimum: Minimum, u: np.ndarray) -> None:
+    """Refuse a minimum at infinity: no row has a gradient along it, and the loss does not rise."""
+    eta, z, cov_root, _ = minimum
+    loss = problem.target.objective(problem.at(eta), prior=0)
+    values, vectors = np.linalg.eigh(outer_sum(u, problem.design.counts))
+    for step in (cov_root @ vectors[:, values < NO_VARIABILITY]).T:
+        if not min(loss(z + step)[0], loss(z - step)[0]) > loss(z)[0] + _LEAST_RISE:
+            share = abs(step) / np.linalg.norm(cov_root, axis=1)
+            refuse_degenerate(problem, share > share.max() / 2)
+
+
+def _frame_at_minimum(
+    problem: Minimisation, known: Identification, rng: np.random.Generator
+) -> Frame:
+    minimum, design = find_minimum(problem, known.modes), problem.design
+    eta, z, cov_root, is_tied = minimum
+    u = np.where(design.counts[:, None] > 0, eta * problem.target.row_gradients(z) @ cov_root, 0)
+    _require_rise(problem, minimum, u)
+    simulate = problem.simulated_gradients(z, eta * cov_root, rng)
+    # Effects of the clusters' own would hide the noise within them.
+    spreads = [one.variability(u, simulate) for one in (design, design.within) if one]
+    spread = design.stata(len(z))[0] * max(spreads, key=np.trace)
+    curvature, is_smooth = curvature_at(problem, minimum, spread)
+    whitening = on_spectrum(lambda values: values**-0.5, symmetric(curvature))
+    width = 1.0 if is_tied else np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
+    return Frame(problem, eta, z, cov_root @ whitening, is_smooth, True, width)
+
+
+def godambe(
+    problem: Minimisation,
+    known: Identification,
+    rng: np.random.Generator,
+    correction: str = "jackknife",
+) -> Godambe:
+    """The lowest minimum of the loss that can be found, and its sampling spread."""
+    if known.is_unidentified.any():
+        sites = problem.target.sites_of(known.is_unidentified)
         raise NoEstimate(
             f"Without the prior, the data do not identify {sites}"
             ", so H is singular: they are hyperparameters, collinear with others, or more than "
@@ -60,21 +137,13 @@ def godambe(problem: Minimisation, found: Identification, rng: np.random.Generat
             "keeps the prior. A covariate that varies only past its twelfth digit is collinear "
             "with an intercept: centre it."
         )
-    minimum = find_minimum(problem, found.modes)
-    eta, z, cov_root, _ = minimum
-    u, simulate = target.row_gradients(z), problem.simulated_gradients(z, cov_root, rng)
-    values, vectors = np.linalg.eigh(eta**2 * outer_sum(u @ cov_root, design.counts))
-    if values[0] < _NO_VARIABILITY:
-        # No row has any gradient in this direction, so blame the coordinates that it moves most.
-        share = abs(cov_root @ vectors[:, 0]) / np.linalg.norm(cov_root, axis=1)
-        refuse_degenerate(problem, share > share.max() / 2)
-    spread = design.correction(target.size) * design.variability(u @ cov_root, simulate)
-    whitening = on_spectrum(lambda v: (v / eta) ** -0.5, curvature_at(problem, minimum, spread))
-    return Godambe(z, cov_root @ whitening, symmetric(whitening @ spread @ whitening), u)
-
-
-def require_full_rank(problem: Minimisation, whitened: np.ndarray) -> None:
-    """Refuse a J that claims no sampling error at all in some direction."""
-    values = np.linalg.eigvalsh(whitened)
-    if values[0] < _NO_VARIABILITY * values[-1] or problem.design.num_units <= len(values):
-        refuse_few_units(problem, len(values))
+    frame = _frame_at_minimum(problem, known, rng)
+    if problem.design.is_simulated or not POWERS[correction]:
+        return Godambe(frame, uncorrected(frame, frame.gradients, correction, rng))
+    rows = row_hessians(frame)
+    rows = rows if frame.is_smooth else rows.absolute().whitened()[0]
+    if rows.vectors.shape[1] == len(frame.z):
+        found = jackknife(frame, rows, frame.gradients, POWERS[correction])
+        if found.levels:
+            return Godambe(frame, found)
+    refuse_no_replicate()

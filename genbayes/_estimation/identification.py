@@ -3,18 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import orth
 
 from genbayes._estimation.problem import Minimisation
-from genbayes._estimation.refusals import WAY_OUT, refuse_few_units
+from genbayes._estimation.refusals import WAY_OUT, refuse_one_unit
 from genbayes._sampling.search.convergence import TINY
 from genbayes._sampling.search.modes import Mode
 from genbayes._sampling.search.starts import MAX_MODE_SIZE
 
 MAX_CALIBRATED_PARAMETERS = 2_000
 MAX_GRADIENTS = 200_000_000
-# Fewer rows than this cannot measure a coordinate's spread: in a hierarchy, and outside one.
-_FEW_IN_HIERARCHY = 30
-_FEW = 15
 # Columns that differ by a smaller share than this have only four digits above their rounding.
 _COLLINEAR = 1e-12
 # A rival mode is this many sds from the best, and within this many nats (1 in 150) of its mass.
@@ -24,24 +22,10 @@ _NULL_SHARE = 1e-6
 
 
 class Identification(NamedTuple):
-    """The posterior's modes, best first, and what the rows alone say of each coordinate."""
+    """The posterior's modes, best first, and the coordinates that the rows leave open."""
 
     modes: list[Mode]
     is_unidentified: np.ndarray
-    rows_informing: np.ndarray
-    num_rows: int
-
-    @property
-    def is_regular(self) -> bool:
-        """Whether the loss alone can be expected to have a minimum with a standard error."""
-        enough = min(_FEW, self.num_rows / 4)
-        return not self.is_unidentified.any() and self.rows_informing.min() >= enough
-
-    @property
-    def is_well_measured(self) -> np.ndarray:
-        """Whether the rows alone identify each coordinate, and enough of them inform it."""
-        enough = min(_FEW_IN_HIERARCHY, self.num_rows / 4)
-        return ~self.is_unidentified & (self.rows_informing >= enough)
 
     @property
     def has_rival_modes(self) -> bool:
@@ -51,17 +35,40 @@ class Identification(NamedTuple):
         return best.cov_root is not None and any(best.distance(m.z) > _RIVAL_SDS for m in massive)
 
 
-def _unidentified(u: np.ndarray) -> np.ndarray:
-    """The columns that lie in the span of the others."""
+def _balanced_gradients(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' gradients, scaled so that no row or column is lost, and the columns' scales."""
+    u = np.nan_to_num(problem.target.row_gradients(z), posinf=1, neginf=-1)
+    u = u * (problem.design.counts[:, None] > 0) / np.maximum(abs(u).max(1, keepdims=True), TINY)
     norms = np.linalg.norm(u, axis=0)
-    triangle = np.linalg.qr(u / np.where(norms > 0, norms, 1), mode="r")
-    _, singular, directions = np.linalg.svd(triangle)
-    null = directions[np.sum(singular > _COLLINEAR) :]
-    return np.linalg.norm(null, axis=0) > _NULL_SHARE
+    norms = np.where(norms > 0, norms, 1)
+    return u / norms, norms
+
+
+def flat_directions(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal rows along which no row's loss changes at `z`, and the scales of their entries.
+
+    A row divided by the scales is a step in z.
+    """
+    u, scales = _balanced_gradients(problem, z)
+    _, singular, directions = np.linalg.svd(np.linalg.qr(u, mode="r"))
+    return directions[np.sum(singular > _COLLINEAR) :], scales
+
+
+def absorbs_clusters(problem: Minimisation, z: np.ndarray) -> bool:
+    """Whether most clusters have an effect of their own, in whatever coding."""
+    if problem.design.within is None:
+        return False
+    span, members = orth(_balanced_gradients(problem, z)[0], _COLLINEAR), problem.design.units[0]
+    clusters = np.split(members.indices, members.indptr[1:-1])
+    if 2 * span.shape[1] <= len(clusters):
+        return False
+    return 2 * sum(np.linalg.norm(span[rows], 2) > 1 - _NULL_SHARE for rows in clusters) > len(
+        clusters
+    )
 
 
 def identification_of(problem: Minimisation) -> Identification:
-    target, counts = problem.target, problem.design.counts
+    target = problem.target
     if target.size > MAX_CALIBRATED_PARAMETERS or target.size * target.num_rows > MAX_GRADIENTS:
         raise ValueError(
             f"Calibration holds a gradient for each of {target.num_rows:,} rows and "
@@ -70,17 +77,14 @@ def identification_of(problem: Minimisation) -> Identification:
         )
     problem.require_separate_rows("calibration")
     if problem.design.num_units < 2:
-        refuse_few_units(problem, target.size)
+        refuse_one_unit(problem)
     modes = [Mode(problem.starts.points[0], np.inf, None)]
     if target.size <= MAX_MODE_SIZE:
         modes = problem.starts.find_modes(problem.at(1))
     # A gradient can vanish by chance or by underflow at one point, but hardly at all of these.
-    rows_informing, unidentified = [], []
+    unidentified = []
     for z in (problem.starts.points[0], modes[0].z, *problem.starts.guesses):
-        u = np.nan_to_num(target.row_gradients(z), posinf=1, neginf=-1)[counts > 0]
-        rows_informing.append(counts[counts > 0] @ (u != 0))
-        unidentified.append(_unidentified(u / np.maximum(abs(u).max(1, keepdims=True), TINY)))
-        if not unidentified[-1].any() and rows_informing[-1].min() >= _FEW_IN_HIERARCHY:
+        unidentified.append(np.linalg.norm(flat_directions(problem, z)[0], axis=0) > _NULL_SHARE)
+        if not unidentified[-1].any():
             break
-    fewest, most = min(unidentified, key=np.sum), np.max(rows_informing, axis=0)
-    return Identification(modes, fewest, most, problem.design.num_rows)
+    return Identification(modes, min(unidentified, key=np.sum))

@@ -145,6 +145,10 @@ def _refuse(problem: Minimisation, z: np.ndarray, is_blurred: np.ndarray) -> NoR
         raise refusals.NoEstimate(f"The search for a minimum was stopped. {reason}")
     # Rounding also ends a descent towards infinity, but then the loss is no higher further on.
     if is_blurred.any() and not loss(2 * z)[0] <= loss(z)[0]:
+        # A rate can also rise without end because the minimum rests on the kink of a single row.
+        widths = whitening.coordinate_widths(_loss_at(problem, _rate_of_typical_row(problem, z)), z)
+        if rounding(z, np.diag(widths)).max() < _TIE_STEPS[0]:
+            refusals.refuse_no_replicate()
         refusals.refuse_rounding(problem, is_blurred)
     refusals.refuse_degenerate(problem, np.ones(len(z), bool))
 
@@ -233,21 +237,26 @@ def _regressed_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -
     return whitening.symmetric(np.linalg.lstsq(cloud, change @ cov_root / 2)[0])
 
 
-def curvature_at(problem: Minimisation, minimum: Minimum, spread: np.ndarray) -> np.ndarray:
-    """Lᵀ (eta · H) L, where L is the minimum's `cov_root` and `spread` is Lᵀ J L."""
+def curvature_at(
+    problem: Minimisation, minimum: Minimum, spread: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Lᵀ (eta · H) L for the minimum's `cov_root` L, and whether the loss is smooth there.
+
+    `spread` is Lᵀ (eta² · J) L.
+    """
     eta, z, cov_root, is_tied = minimum
     loss = _loss_at(problem, eta)
     if (curvature := smooth_curvature(loss, z, cov_root)) is not None:
-        return curvature
+        return curvature, True
     # A kinked loss is measured at the width that the calibrated posterior will have.
     curvature = np.eye(len(z))
     for _ in range(1 if is_tied else 3):
         inverse_root = whitening.on_spectrum(lambda v: v**-0.5, curvature)
         variance = np.trace(inverse_root @ spread @ inverse_root) / len(z)
-        width = 1 if is_tied else eta * np.sqrt(variance)
+        width = 1 if is_tied else np.sqrt(variance)
         inner = _regressed_curvature(loss, z, width * cov_root @ inverse_root) / width**2
         if not (np.isfinite(inner).all() and np.linalg.eigvalsh(inner)[0] > 0):
             refusals.refuse_degenerate(problem, np.ones(len(z), bool))
         root = np.linalg.inv(inverse_root)
         curvature = root @ inner @ root
-    return curvature
+    return curvature, False

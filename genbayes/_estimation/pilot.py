@@ -1,10 +1,12 @@
 """H and J averaged over a pilot posterior, for hierarchies, which have no minimum to go by."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from genbayes._estimation.identification import absorbs_clusters
 from genbayes._estimation.problem import Problem, total_losses
 from genbayes._estimation.refusals import WAY_OUT, NoEstimate
 from genbayes._sampling.engine import Draws
@@ -97,6 +99,9 @@ def pilot(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) 
 
     With `roughly`, a rate that the data fix only to its order of magnitude is not refused.
     """
+    # A cluster's own effect takes up the sum of its gradients, so any rate would confirm itself.
+    if problem.design.within and absorbs_clusters(problem, problem.starts.points[0]):
+        problem = replace(problem, design=problem.design.within)
     found = _iterate(problem, 1.0, rng)
     if problem.target.is_likelihood or _residual_share(problem, found.draws) > _AMPLE_RESIDUAL:
         return found

@@ -8,8 +8,9 @@ import numpy as np
 
 from genbayes._compiling.coupling import rows_reached
 from genbayes._dependence.design import Design
+from genbayes._model.adjustments import Adjustment
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import CurvatureAdjustment, Target, Weighting
+from genbayes._model.target import Target, Weighting
 from genbayes._sampling.engine import Engine
 from genbayes._sampling.search.starts import Starts
 
@@ -36,7 +37,7 @@ class Minimisation:
     def target(self) -> Target:
         return self.starts.target
 
-    def at(self, eta: float, adjustment: CurvatureAdjustment | None = None) -> Weighting:
+    def at(self, eta: float, adjustment: Adjustment | None = None) -> Weighting:
         """The posterior of all the rows at this rate."""
         return Weighting(eta * self.design.counts, adjustment)
 

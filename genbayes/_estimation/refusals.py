@@ -14,8 +14,12 @@ class NoEstimate(ValueError):
     """The loss has no isolated minimum with a sampling distribution."""
 
 
+class NoMinimum(NoEstimate):
+    """The loss falls all the way to a bound or to infinity, where a prior may yet hold it."""
+
+
 def refuse_degenerate(problem: Minimisation, coordinates: np.ndarray) -> NoReturn:
-    raise NoEstimate(
+    raise NoMinimum(
         f"The loss has no finite minimum with a standard error in "
         f"{problem.target.sites_of(coordinates)}: the estimate is on a boundary or at infinity, "
         "as under perfect separation, a zero variance or a loss unbounded below, or it fits its "
@@ -39,13 +43,16 @@ def refuse_ties(share: float) -> NoReturn:
     )
 
 
-def refuse_few_units(problem: Minimisation, size: int) -> NoReturn:
-    design = problem.design
-    way_out = "Use fewer parameters, or one rate for all, with eta=gb.InformationMatching()."
-    if design.num_units < 2:
-        way_out = "If the data are many observations, give them a plate of rows; or fix eta."
+def refuse_no_replicate() -> NoReturn:
+    raise NoEstimate(
+        "The data hold no replicate of the estimate: each direction of it rests on one row alone, "
+        "as for a quantile with no rows beyond it, or a model that fits its rows exactly. Its "
+        f"sampling spread cannot be measured. {WAY_OUT}"
+    )
+
+
+def refuse_one_unit(problem: Minimisation) -> NoReturn:
     raise ValueError(
-        f"J is singular: {design.num_units:,} independent {design.unit} cannot measure the "
-        f"sampling spread of {size} parameters. That needs more {design.unit} than parameters, "
-        f"and no parameter that belongs to one alone. {way_out}"
+        f"J is singular: 1 independent {problem.design.unit} cannot measure a sampling spread. If "
+        "the data are many observations, give them a plate of rows; or fix eta."
     )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro
-from numpyro.distributions import ImproperUniform, biject_to
+from numpyro.distributions import ImproperUniform, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
 from genbayes._model.messages import Site, leave_note, mask_of, unwrap
@@ -17,12 +17,16 @@ from genbayes._model.visits import Choice, Visit
 
 @dataclass(frozen=True)
 class Latent:
-    """A latent site's place in the unconstrained vector, and its shape there."""
+    """A latent site's place in the unconstrained vector, and its shape there.
+
+    `num_bounds` is 1 if its coordinates are logarithms, as for a scale, and 2 if they are logits.
+    """
 
     name: str
     start: int
     shape: tuple[int, ...]
     is_improper: bool
+    num_bounds: int
 
     @property
     def span(self) -> slice:
@@ -45,6 +49,15 @@ def _bijection(site: Site) -> Transform:
         ) from None
 
 
+def _num_bounds(support: constraints.Constraint) -> int:
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if support is constraints.ordered_vector or support is constraints.positive_ordered_vector:
+        return 1
+    ends = hasattr(support, "lower_bound") + hasattr(support, "upper_bound")
+    return 2 if support is constraints.simplex else ends
+
+
 def discover(layout: Layout, visit: Visit, site: Site) -> Any:
     """Add the site to the layout, and give it any value that it can take."""
     if len(visit.steps) > 1:
@@ -56,7 +69,8 @@ def discover(layout: Layout, visit: Visit, site: Site) -> Any:
     shape = transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"]))
     start = max((latent.span.stop for latent in layout.values()), default=0)
     is_improper = isinstance(unwrap(site["fn"]), ImproperUniform) or mask_of(site["fn"]) is False
-    layout.setdefault(visit.name, Latent(visit.name, start, (*visit.steps, *shape), is_improper))
+    place = visit.name, start, (*visit.steps, *shape)
+    layout.setdefault(visit.name, Latent(*place, is_improper, _num_bounds(site["fn"].support)))
     return transform(jnp.zeros(shape))
 
 

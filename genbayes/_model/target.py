@@ -14,14 +14,13 @@ from genbayes._compiling.blocks import Blocked, total_in_blocks
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
 from genbayes._compiling.trial import Trial, uneven
+from genbayes._model.adjustments import Adjustment
 from genbayes._model.call import Call
 from genbayes._model.latents import Latent, Layout
 from genbayes._scoring.unnormalized import Field
 
 # In double precision, this many values take 8 GB.
 MAX_STORED_VALUES = 1_000_000_000
-# Up to this size an identity adjustment is nearly free, and lets `Sandwich` share compiled code.
-FREE_ADJUSTMENT_SIZE = 32
 # A quadratic form is expanded anew when its terms are this much larger than their sum.
 _MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
@@ -30,39 +29,11 @@ _MAX_MAGNITUDE = 1e10
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
-class CurvatureAdjustment(NamedTuple):
-    """The affine map through which the losses, but not the prior, see the parameters.
-
-    With `axes`, some rows of the identity, `matrix` acts on those coordinates alone. With
-    `basis`, a matrix and its inverse, it acts in the coordinates of that matrix's columns.
-    """
-
-    centre: np.ndarray
-    matrix: np.ndarray
-    axes: np.ndarray | None = None
-    basis: tuple[np.ndarray, np.ndarray] | None = None
-
-    def __call__(self, z: Any) -> Any:
-        return self.centre + self.linear(z - self.centre)
-
-    def linear(self, steps: Any) -> Any:
-        if self.basis is not None:
-            return steps @ self.basis[1].T @ self.matrix.T @ self.basis[0].T
-        if self.axes is None:
-            return steps @ self.matrix.T
-        moved = steps @ self.axes.T
-        return steps + (moved @ self.matrix.T - moved) @ self.axes
-
-    def pull_back(self, gradient: np.ndarray) -> np.ndarray:
-        basis = self.basis and (self.basis[1].T, self.basis[0].T)
-        return self._replace(matrix=self.matrix.T, basis=basis).linear(gradient)
-
-
 class Weighting(NamedTuple):
-    """One posterior of a target: prior(z) · exp(−weights · terms(adjustment(z)))."""
+    """One posterior of a target: prior(z) · exp(−weights · terms(adjustment(z)) − penalty)."""
 
     weights: np.ndarray
-    adjustment: CurvatureAdjustment | None = None
+    adjustment: Adjustment | None = None
 
 
 class Axes(NamedTuple):
@@ -243,7 +214,8 @@ class Target:
         def adjusted(z: np.ndarray) -> tuple[float, np.ndarray]:
             loss, slope = plain(adjustment(z), 0.0)
             value, gradient, _ = self.evaluate(jax.tree.map(np.zeros_like, prepared), z, prior)
-            return loss + value, adjustment.pull_back(slope) + gradient
+            penalty, pull = adjustment.penalty(z)
+            return loss + value + penalty, adjustment.pull_back(slope) + gradient + pull
 
         return adjusted
 

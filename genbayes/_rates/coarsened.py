@@ -26,6 +26,8 @@ class Coarsened(Selector):
 
     alpha: float
 
+    _may_be_wide = True
+
     def __post_init__(self) -> None:
         if not (isinstance(self.alpha, Real) and 0 < self.alpha < np.inf):
             raise ValueError(f"alpha must be a positive, finite number, not {self.alpha!r}.")

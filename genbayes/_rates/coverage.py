@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.engine import Engine
 from genbayes._sampling.seeds import new_seed
 from genbayes._scoring.importance import effective_size, relative_weights
-from genbayes._scoring.settings import check_count
+from genbayes._scoring.settings import check_count, check_level
 
 MAX_WEIGHTS = 100_000_000
 # One pool of draws serves most replicates. Any other needs a short chain, which starts warm.
@@ -56,9 +55,10 @@ class Coverage(Selector):
     level: float = 0.95
     replicates: int = 200
 
+    _calibrates = True
+
     def __post_init__(self) -> None:
-        if not (isinstance(self.level, Real) and 0 < self.level < 1):
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {self.level!r}.")
+        check_level(self.level)
         # Two replicates should miss, on average. The small margin absorbs rounding.
         fewest = int(np.ceil(2 / (1 - self.level) - 1e-9))
         check_count("replicates", self.replicates, fewest, 10_000)
@@ -158,13 +158,13 @@ class _Bootstrap:
         self, problem: Problem, information: Godambe, count: int, rng: np.random.Generator
     ) -> None:
         self.problem, self.rng = problem, rng
-        self.eta, self.estimate = information.eta, information.z
+        self.eta, self.estimate = information.eta, information.frame.z
         if problem.design.is_simulated:
-            self.targets = simulated_targets(problem.target, information.z, count, rng)
+            self.targets = simulated_targets(problem.target, self.estimate, count, rng)
             self.weights = np.broadcast_to(problem.design.counts, (count, problem.target.num_rows))
         else:
             self.targets = [problem.target] * count
-            self.weights = 1.0 * problem.design.resample(rng, count, information.gradients)
+            self.weights = 1.0 * problem.design.resample(rng, count, information.frame.gradients)
         self.pools: dict[int, tuple[_Sample, Any]] = {}
         self.own: dict[int, _Sample] = {}
 

@@ -1,15 +1,19 @@
 """One rate, from the ratio of the loss's curvature to its variability."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.godambe import godambe, require_full_rank
+from genbayes._estimation.godambe import godambe
 from genbayes._estimation.identification import identification_of
 from genbayes._estimation.pilot import pilot
 from genbayes._estimation.problem import Problem
+from genbayes._estimation.refusals import NoMinimum
+from genbayes._estimation.widening import doubts, full_rank
 from genbayes._rates.selector import Chart, Choice, Selector
+from genbayes._sampling.search.whitening import inverse_of
 from genbayes._scoring.settings import check_option
 
 
@@ -36,6 +40,8 @@ class InformationMatching(Selector):
 
     variant: str = "invariant"
 
+    _calibrates = True
+
     def __post_init__(self) -> None:
         check_option("variant", self.variant, ("invariant", "trace"))
 
@@ -43,10 +49,10 @@ class InformationMatching(Selector):
         if self.variant == "invariant":
             return matching_rate(problem, rng)
         information = godambe(problem, identification_of(problem), rng)
-        require_full_rank(problem, information.whitened)
-        evidence = information.evidence(problem.target.names)
-        precision = np.linalg.inv(information.covariance)
-        return Choice(np.trace(precision) / np.trace(evidence["sensitivity"].values), evidence)
+        evidence, inverse = information.evidence(), inverse_of(information.frame.basis)
+        precision = inverse.T @ np.linalg.inv(full_rank(information.variance)) @ inverse
+        eta = np.trace(precision) / np.trace(evidence["sensitivity"].values)
+        return Choice(eta, evidence, doubts(information))
 
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:
@@ -72,9 +78,10 @@ class InformationMatching(Selector):
 
 def matching_rate(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
     """The invariant rate, at the loss's minimum if it has one, and otherwise over pilot draws."""
-    identification, names = identification_of(problem), problem.target.names
-    if identification.is_regular:
-        information = godambe(problem, identification, rng)
-        return Choice(information.eta, information.evidence(names))
+    known = identification_of(problem)
+    if not known.is_unidentified.any():
+        with suppress(NoMinimum):
+            information = godambe(problem, known, rng)
+            return Choice(information.eta, information.evidence(), doubts(information))
     found = pilot(problem, rng, roughly=roughly)
-    return Choice(found.eta, found.evidence(names), near=found.draws.warm_start)
+    return Choice(found.eta, found.evidence(problem.target.names), near=found.draws.warm_start)

@@ -1,18 +1,24 @@
 """A posterior whose covariance is the sandwich covariance of the estimate."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.godambe import MATRIX_DIMS, godambe, require_full_rank
-from genbayes._estimation.identification import Identification, identification_of
-from genbayes._estimation.pilot import evenly_spaced, pilot
+from genbayes._estimation.godambe import MATRIX_DIMS, NOTABLE_SHARE, Godambe, godambe
+from genbayes._estimation.identification import identification_of
+from genbayes._estimation.linearised import linearised, near_bounds
+from genbayes._estimation.pilot import Pilot, pilot
 from genbayes._estimation.problem import Problem
-from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment
+from genbayes._estimation.refusals import NoMinimum
+from genbayes._estimation.widening import Widened, doubts, some_of, widened
+from genbayes._model.adjustments import FREE_ADJUSTMENT_SIZE, BoundedAdjustment, CurvatureAdjustment
 from genbayes._rates.selector import Chart, Choice, Selector
-from genbayes._sampling.search.whitening import inverse_of, on_spectrum, secant_curvature
+from genbayes._sampling.search.whitening import inverse_of, on_spectrum
+from genbayes._scoring.settings import check_level
 
+_SOURCES = np.array(["its own", "rows within clusters", "the shared rate"])
 _SEVERAL_MODES = (
     "The posterior has several modes that hold mass, and Sandwich describes only the best. "
     "If they differ by more than a relabelling, use eta=gb.InformationMatching(), or constrain "
@@ -20,48 +26,63 @@ _SEVERAL_MODES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Sandwich(Selector):
     """Correct the width of each parameter separately, so that intervals cover.
 
     The total loss L(θ) becomes η₀ L(θ̂ + A(θ − θ̂)) in unconstrained coordinates, where θ̂ minimises
-    L, η₀ = d / tr(H⁻¹J) and A = (J⁻¹H / η₀)^½. Its curvature is then the Godambe information
-    H J⁻¹ H (after Chandler and Bate 2007). The prior is untouched, and `fit.eta` is η₀.
+    L and `fit.eta` is η₀ = d / tr(H⁻¹J). The matrix A gives it the curvature H J⁻¹ H (after Chandler
+    and Bate 2007), with J from the jackknife, and widens each direction that few rows or clusters
+    inform as a t interval would. The prior is untouched.
 
-    In a hierarchy, H and J are averaged over pilot draws, and A acts only on the parameters that
-    at least 30 rows, or a quarter of them, identify without the prior. The others get η₀ alone.
+    A direction that the rows cannot measure, such as a small group's effect in a hierarchy, gets
+    η₀ alone. The printed fit names such parameters.
+
+    Parameters
+    ----------
+    level
+        In small samples, central intervals of this probability are the ones made to cover.
 
     Examples
     --------
     >>> import genbayes as gb
-    >>> gb.Sandwich()
-    Sandwich()
+    >>> gb.Sandwich(), gb.Sandwich(level=0.9)
+    (Sandwich(), Sandwich(level=0.9))
     """
 
-    _width_advice = (
-        "Sandwich could not mend this; eta=gb.Coverage() does not assume a normal shape."
-    )
+    level: float = 0.95
+
+    _calibrates = _may_be_wide = True
     _is_one_rate = False
 
+    def __post_init__(self) -> None:
+        check_level(self.level)
+
+    def __repr__(self) -> str:
+        return "Sandwich()" if self == Sandwich() else f"Sandwich(level={self.level})"
+
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
-        identification = identification_of(problem)
-        if not identification.is_regular:
-            return _for_hierarchy(problem, identification, rng)
-        information = godambe(problem, identification, rng)
-        require_full_rank(problem, information.whitened)
-        eta, root = information.eta, information.cov_root
-        inner = on_spectrum(lambda values: (eta * values) ** -0.5, information.whitened)
-        inverse = inverse_of(root)
-        matrix = root @ inner @ inverse
-        evidence = information.evidence(problem.target.names)
-        evidence["widening"] = evidence["std_error"] * np.sqrt(eta) / np.linalg.norm(root, axis=1)
-        evidence["adjustment"] = (MATRIX_DIMS, matrix)
-        notices = (_SEVERAL_MODES,) * identification.has_rival_modes
-        adjustment = CurvatureAdjustment(information.z, matrix)
-        # The product saves a compilation, but loses twice the digits that covariates share.
-        if not np.allclose(inverse @ (matrix @ root), inner, atol=1e-6):
-            adjustment = CurvatureAdjustment(information.z, inner, basis=(root, inverse))
-        return Choice(eta, evidence, notices, adjustment)
+        known = identification_of(problem)
+        if not known.is_unidentified.any():
+            with suppress(NoMinimum):
+                information = godambe(problem, known, rng)
+                frame, wide = information.frame, widened(information, self.level)
+                if not near_bounds(problem, frame.z, _sds(frame.basis @ wide.axes, wide)).any():
+                    notices = doubts(information) + (_SEVERAL_MODES,) * known.has_rival_modes
+                    return _at_minimum(information, wide, notices)
+        return _round_pilot(problem, pilot(problem, rng), self.level, rng)
+
+    @staticmethod
+    def _remarks(evidence: xr.Dataset) -> list[str]:
+        if "width_from" not in evidence:
+            return []
+        source = evidence["width_from"].to_series()
+        within, shared = (list(source.index[source == kind]) for kind in _SOURCES[1:])
+        remarks = {
+            "One cluster each informs {}, so the rows within it set the width.": within,
+            "Only the shared rate sets the width of {}.": shared,
+        }
+        return [remark.format(some_of(names)) for remark, names in remarks.items() if names]
 
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:
@@ -83,52 +104,71 @@ class Sandwich(Selector):
         )
 
 
-def _for_hierarchy(problem: Problem, known: Identification, rng: np.random.Generator) -> Choice:
-    """The pilot's rate, and a curvature adjustment of the parameters that are well measured.
+def _sds(basis: np.ndarray, wide: Widened) -> np.ndarray:
+    """Each parameter's sd under the widened variance, whose axes are the columns of `basis`."""
+    return np.sqrt(np.sum(basis * (basis @ wide.variance), axis=1))
 
-    The adjustment is centred on the pilot's mean, and takes their covariance from Σ to Σ + Σ(η₀²J −
-    η₀H)Σ.
-    """
-    target, design, found = problem.target, problem.design, pilot(problem, rng)
-    eta, evidence = found.eta, found.evidence(target.names)
-    block, notices = known.is_well_measured, []
-    if not known.is_unidentified.any():
-        names = [name for name, measured in zip(target.names, block, strict=True) if not measured]
-        notices.append(
-            f"Too few rows inform {', '.join(names[:3])}{', ...' * (len(names) > 3)} to measure "
-            "their spread, so Sandwich has given them only the shared rate. Their intervals are "
-            "right if those rows are as noisy as the rest; otherwise pool the rare levels."
-        )
-    if not block.any():
-        evidence["widening"] = ("parameter", np.ones(target.size))
-        return Choice(eta, evidence, tuple(notices), near=found.draws.warm_start)
 
-    draws = problem.engine.sample(
-        problem.at(eta), rng, num_samples=500, num_chains=4, near=found.draws.warm_start
-    )
-    covariance = np.atleast_2d(np.cov(draws.flat.T))
-    root = np.linalg.cholesky(covariance[np.ix_(block, block)])
-    # In this basis the block's Σ is the identity.
-    basis = np.linalg.solve(root, covariance[block]).T
-    loss = target.objective(problem.at(eta), prior=0)
-    points = evenly_spaced(draws)
-    sensitivity = np.mean([secant_curvature(loss, z, basis) for z in points], axis=0)
-    simulate = problem.simulated_gradients(points[0], basis, rng)
-    spreads = [design.variability(target.row_gradients(z) @ basis, simulate) for z in points]
-    variability = eta**2 * np.mean(spreads, axis=0)
-    require_full_rank(problem, variability)
-    # The prior's share, I − η₀H, is a small difference of noisy terms, and is never negative.
-    least = np.linalg.eigvalsh(variability)[0]
-    wanted = np.eye(len(root)) + variability - sensitivity
-    inner = on_spectrum(lambda values: np.maximum(values, least) ** -0.5, wanted)
+def _sources(basis: np.ndarray, wide: Widened, variances: np.ndarray) -> tuple[str, np.ndarray]:
+    """What sets each parameter's width, given its variance at the frame's rate."""
+    shares = (basis**2 @ np.c_[wide.weights * ~wide.is_within, wide.weights]).T / variances
+    return "parameter", _SOURCES[np.sum(shares < 1 - NOTABLE_SHARE, axis=0)]
 
-    on_block = root @ inner @ np.linalg.inv(root)
-    adjustment = CurvatureAdjustment(draws.flat.mean(0), on_block, np.eye(target.size)[block])
-    matrix = adjustment.linear(np.eye(target.size)).T
-    if target.size <= max(FREE_ADJUSTMENT_SIZE, 2 * block.sum()):
-        adjustment = CurvatureAdjustment(adjustment.centre, matrix)
-    widened = np.linalg.solve(matrix, np.linalg.solve(matrix, covariance).T)
-    evidence["widening"] = ("parameter", np.sqrt(np.diag(widened) / np.diag(covariance)))
-    evidence["adjustment"] = (MATRIX_DIMS, matrix)
-    evidence = evidence.assign_coords(other_parameter=target.names)
-    return Choice(eta, evidence, tuple(notices), adjustment, draws.warm_start)
+
+def _affine(
+    centre: np.ndarray, inner: np.ndarray, basis: np.ndarray, coordinates: np.ndarray
+) -> tuple[CurvatureAdjustment, np.ndarray]:
+    """The map that acts as `inner` along the columns of `basis`, and its matrix."""
+    factored = CurvatureAdjustment(centre, inner, (basis, coordinates))
+    matrix = factored.linear(np.eye(len(centre))).T
+    # The product saves a compilation, but loses twice the digits that covariates share.
+    is_exact = np.allclose(coordinates @ (matrix @ basis), inner, atol=1e-6)
+    is_cheap = len(centre) <= max(FREE_ADJUSTMENT_SIZE, 2 * len(inner))
+    return CurvatureAdjustment(centre, matrix) if is_exact and is_cheap else factored, matrix
+
+
+def _at_minimum(information: Godambe, wide: Widened, notices: tuple[str, ...]) -> Choice:
+    frame, eta, evidence = information.frame, information.eta, information.evidence()
+    basis, ratio = frame.basis @ wide.axes, eta / frame.eta
+    inner = on_spectrum(lambda values: (ratio * values) ** -0.5, wide.variance)
+    adjustment, matrix = _affine(frame.z, inner, basis, inverse_of(basis))
+    variances = np.sum(basis**2, axis=1)
+    evidence["widening"] = "parameter", _sds(basis, wide) / np.sqrt(variances / ratio)
+    evidence["width_from"] = _sources(basis, wide, variances)
+    evidence["adjustment"] = MATRIX_DIMS, matrix
+    return Choice(eta, evidence, notices, adjustment)
+
+
+def _round_pilot(problem: Problem, found: Pilot, level: float, rng: np.random.Generator) -> Choice:
+    """The pilot's rate, and an adjustment of the directions that the rows measure well."""
+    names, eta, draws = problem.target.names, found.eta, found.draws.flat
+    evidence = found.evidence(names).assign_coords(other_parameter=names)
+    evidence["widening"] = "parameter", np.ones(len(names))
+    evidence["width_from"] = "parameter", np.full(len(names), _SOURCES[-1])
+    if (line := linearised(problem, found, rng)) is None:
+        return Choice(eta, evidence, near=found.draws.warm_start)
+    frame, notices = line.information.frame, doubts(line.information)
+    wide = widened(line.information, level, 1.0 if frame.scale is None else None)
+    basis, coordinates = frame.basis @ wide.axes, wide.axes.T @ line.coordinates
+
+    if frame.scale is not None:
+        # The rate suits the widest direction, and a quadratic narrows the others.
+        widest, variances = np.linalg.eigvalsh(wide.variance)[-1], np.sum(basis**2, axis=1)
+        inner = on_spectrum(lambda values: (widest / values) ** 0.5, wide.variance)
+        root = on_spectrum(lambda values: abs(1 / values - 1 / widest) ** 0.5, wide.variance)
+        estimate, matrix = frame.basis @ line.step, basis @ inner @ coordinates
+        evidence["widening"] = "parameter", _sds(basis, wide) / np.sqrt(variances * widest)
+        evidence["width_from"] = _sources(basis, wide, variances)
+        bounded = BoundedAdjustment(frame.scale, estimate, root @ coordinates, matrix)
+        return Choice(eta / widest, evidence, notices, bounded, found.draws.warm_start)
+
+    evidence["width_from"] = _sources(basis, wide, draws.var(0))
+    if not (own := wide.weights > 0).any():
+        return Choice(eta, evidence, notices, near=found.draws.warm_start)
+    inner = on_spectrum(lambda values: values**-0.5, wide.variance[np.ix_(own, own)])
+    centre = frame.z + basis[:, own] @ (line.step @ wide.axes)[own]
+    adjustment, matrix = _affine(centre, inner, basis[:, own], coordinates[own])
+    undone = CurvatureAdjustment(centre, np.linalg.inv(inner), (basis[:, own], coordinates[own]))
+    evidence["widening"] = "parameter", undone(draws).std(0) / draws.std(0)
+    evidence["adjustment"] = MATRIX_DIMS, matrix
+    return Choice(eta, evidence, notices, adjustment, found.draws.warm_start)

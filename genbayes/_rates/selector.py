@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from genbayes._estimation.problem import Problem
-from genbayes._model.target import CurvatureAdjustment
+from genbayes._model.adjustments import Adjustment
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Choice:
     eta: float
     evidence: xr.Dataset = field(default_factory=xr.Dataset)
     notices: tuple[str, ...] = ()
-    adjustment: CurvatureAdjustment | None = None
+    adjustment: Adjustment | None = None
     near: Any = None
 
 
@@ -44,8 +44,10 @@ class Selector(ABC):
     Its descriptions read only the rate and the evidence, so that a loaded fit has them too.
     """
 
-    # What to try if the posterior turns out to have the wrong width.
-    _width_advice = "For intervals that cover, refit with eta=gb.Sandwich()."
+    # Whether the rate is meant to make intervals cover, so that a fit must be checked to be sound.
+    _calibrates = False
+    # Whether intervals may be wider than the sampling spread on purpose.
+    _may_be_wide = False
     # Whether the result is a plain rate, which means the same on any subset of the rows.
     _is_one_rate = True
     # The few words that follow the rate, with a place for the selector as text.
@@ -58,6 +60,11 @@ class Selector(ABC):
     def _explanation(cls, evidence: xr.Dataset) -> str:
         """A sentence or two for the report."""
         return "The rate was chosen from the data, by the selector named above."
+
+    @staticmethod
+    def _remarks(evidence: xr.Dataset) -> list[str]:
+        """What a reader of the estimates should know, though nothing is wrong."""
+        return []
 
     @staticmethod
     def _chart(eta: float, evidence: xr.Dataset) -> Chart | None:

@@ -98,6 +98,7 @@ def _overview(findings: Findings) -> dict[str, Any]:
     return {
         "description": wording.description(findings.record),
         "notices": findings.notices,
+        "remarks": wording.remarks(findings.record),
         "verdict": wording.verdict(findings),
         "summary": summary,
         "shown": _selected(summary, list(findings.record.samples)),

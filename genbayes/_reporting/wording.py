@@ -4,6 +4,7 @@ import textwrap
 
 from genbayes._checks.findings import Findings
 from genbayes._checks.record import Record
+from genbayes._checks.width import needs_check, was_checked
 
 _PRINTED_ROWS = 40
 _LINE_WIDTH = 88
@@ -27,10 +28,17 @@ def description(record: Record) -> list[str]:
 def verdict(findings: Findings) -> str:
     if notices := findings.notices:
         return f"Verdict: {counted(len(notices), 'notice')} to read before you use this fit."
-    if not findings.check("width"):
-        return "Verdict: the sampler shows no problem, but the widths could not be checked."
-    checks = ", ".join(["R-hat", "ESS", *findings.health.checks])
-    return f"Verdict: sound. {checks} and the width check show no problem."
+    is_checked, record = was_checked(findings.check("width")), findings.record
+    *others, last = ["R-hat", "ESS", *findings.health.checks, *["the width check"] * is_checked]
+    checks = f"{', '.join(others)} and {last} show no problem."
+    # Only a file from an earlier release can lack both the check and a notice that says so.
+    if not is_checked and needs_check(record):
+        return f"Verdict: {checks} The widths could not be checked."
+    return f"Verdict: sound. {checks}"
+
+
+def remarks(record: Record) -> list[str]:
+    return record.selector._remarks(record.selection)
 
 
 def printout(findings: Findings) -> str:
@@ -38,4 +46,6 @@ def printout(findings: Findings) -> str:
     formats = {column: _FORMATS.get(column, "{:.4g}").format for column in shown}
     table = shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)
     items = [textwrap.fill(f"- {n}", _LINE_WIDTH, subsequent_indent="  ") for n in findings.notices]
-    return "\n".join([*description(findings.record), "", table, "", verdict(findings), *items])
+    notes = [textwrap.fill(remark, _LINE_WIDTH) for remark in remarks(findings.record)]
+    lines = [*description(findings.record), "", table, "", *notes, verdict(findings), *items]
+    return "\n".join(lines)

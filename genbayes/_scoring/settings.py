@@ -1,5 +1,6 @@
 """Checks on the settings that users give to losses, rules, families, selectors and verbs."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,3 +30,8 @@ def check_count(name: str, value: object, least: int, most: float = np.inf) -> N
     if type(value) is bool or not (isinstance(value, int | np.integer) and least <= value <= most):
         bounds = f"at least {least}" if most == np.inf else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}.")
+
+
+def check_level(level: Any) -> None:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")

@@ -9,7 +9,7 @@ from scipy.special import chdtri
 
 from genbayes._checks.findings import Findings
 from genbayes._checks.record import FEWEST_DRAWS
-from genbayes._checks.width import NARROW_RATIO, WIDE_RATIO
+from genbayes._checks.width import NARROW_RATIO, WIDE_RATIO, was_checked
 from genbayes._reporting.figures import canvas
 from genbayes._reporting.names import SAMPLE_DIMS
 from genbayes._reporting.ordering import furthest_from_one, most_sensitive
@@ -24,12 +24,12 @@ def _require_total_draws(findings: Findings) -> None:
 
 def width(findings: Findings, parameters: canvas.Names = None) -> canvas.Figure:
     _require_total_draws(findings)
-    if not (found := findings.check("width")):
-        raise canvas.NotApplicable("Rows that read each other have no sampling spread to compare.")
+    if not was_checked(found := findings.check("width")):
+        reason = found.attrs.get("reason", "the rows are too few, or read each other")
+        raise canvas.NotApplicable(f"The widths could not be checked, because {reason}.")
     table = found.to_dataframe()
-    ranked = list(furthest_from_one(table["ratio"]).index)
-    if not ranked or found.attrs["units"] < 2:
-        raise canvas.NotApplicable("The sampling spread needs two independent rows or more.")
+    if not (ranked := list(furthest_from_one(table["ratio"]).index)):
+        raise canvas.NotApplicable("No refit moved any parameter, so there is no spread to plot.")
     table = table.loc[canvas.chosen(ranked, parameters, canvas.MOST_LINES)]
     freedom, share = table["effective_units"].clip(lower=1), table["prior_share"]
     low, high = (

@@ -16,7 +16,8 @@ from numpyro.infer.util import ParamInfo
 
 from genbayes._compiling.program import Program
 from genbayes._compiling.totals import total_loss
-from genbayes._model.target import FREE_ADJUSTMENT_SIZE, CurvatureAdjustment, Target, Weighting
+from genbayes._model.adjustments import FREE_ADJUSTMENT_SIZE, Adjustment, CurvatureAdjustment
+from genbayes._model.target import Target, Weighting
 from genbayes._sampling.nuts.keys import key_at
 from genbayes._sampling.search.whitening import unwhiten
 from genbayes._sampling.workers import current_channel
@@ -71,7 +72,7 @@ class _Inputs(NamedTuple):
     """The arguments of one call of `_advance`."""
 
     data: list[Any]
-    posterior: tuple[Any, CurvatureAdjustment | None, Any, Any]
+    posterior: tuple[Any, Adjustment | None, Any, Any]
     state: Any
     schedule: Any
 
@@ -103,8 +104,10 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
 
     def potential(u: jax.Array) -> jax.Array:
         z = origin + unwhiten(cov_root, u)
-        loss = total_loss(program, data, prepared, z if adjustment is None else adjustment(z))
-        return loss - program.call(data, "log_prior", z)
+        seen, penalty = (z, 0) if adjustment is None else (adjustment(z), adjustment.penalty(z)[0])
+        return (
+            total_loss(program, data, prepared, seen) + penalty - program.call(data, "log_prior", z)
+        )
 
     # Traced once, though the first step and the leapfrog both use it.
     potential = jax.jit(potential)

@@ -37,7 +37,7 @@ def unwhiten(cov_root: Any, u: Any) -> Any:
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:
-    return (matrix + matrix.T) / 2
+    return (matrix + matrix.mT) / 2
 
 
 def on_spectrum(function: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.ndarray:

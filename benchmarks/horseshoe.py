@@ -1,0 +1,61 @@
+"""The time that Sandwich takes on a shrinkage prior, against that of a fixed eta.
+
+The model has a horseshoe prior on the 105 couplings of 15 binary items, and 500 rows.
+"""
+
+import argparse
+from itertools import combinations, product
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy.special import softmax
+
+import genbayes as gb
+from benchmarks.processes import fresh, timed
+
+RATES = {"eta=0.5": 0.5, "Sandwich": gb.Sandwich()}
+
+
+def pairs_of(items):
+    return np.array(list(combinations(range(items), 2)))
+
+
+def sparse_couplings(spins):
+    pairs = pairs_of(spins.shape[1])
+    overall = numpyro.sample("overall", dist.HalfCauchy(0.1))
+    with numpyro.plate("pairs", len(pairs)):
+        local = numpyro.sample("local", dist.HalfCauchy())
+        raw = numpyro.sample("raw", dist.Normal())
+    coupling = numpyro.deterministic("coupling", overall * local * raw)
+    field = numpyro.sample("field", dist.Normal(np.zeros(spins.shape[1]), 2))
+    q = gb.families.Ising(coupling, field, pairs)
+    gb.score_factor("spins", gb.rules.Pseudolikelihood(), q, obs=spins)
+
+
+def chain_of_items(items, rows):
+    """Exact draws of items in which only neighbours are coupled, and the true couplings."""
+    first, second = pairs_of(items).T
+    coupling = 0.4 * (second == first + 1)
+    states = np.array(list(product([-1, 1], repeat=items)))
+    chances = softmax((states[:, first] * states[:, second]) @ coupling)
+    return np.random.default_rng(0).choice(states, rows, p=chances), coupling
+
+
+def measure(rate, items):
+    """The seconds that a fit and its printout take, and its count of notices."""
+    spins, _ = chain_of_items(items, 500)
+    fitting, fit = timed(gb.fit, sparse_couplings, spins, eta=RATES[rate], progress_bar=False)
+    printing, _ = timed(str, fit)
+    return fitting + printing, len(fit.notices)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--items", type=int, default=15)
+    items, fixed = parser.parse_args().items, None
+    print("| rate | seconds | times a fixed eta | notices |\n|---|---|---|---|")
+    for rate in RATES:
+        seconds, notices = fresh(measure, rate, items)
+        fixed = fixed or seconds
+        print(f"| {rate} | {seconds:.0f} | {seconds / fixed:.1f} | {notices} |", flush=True)

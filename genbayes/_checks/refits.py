@@ -1,0 +1,95 @@
+"""Estimates from random halves of the data, which vary as much as those from new data would.
+
+Each is a minimum of the loss itself, so nothing here rests on H or J. A normal round the posterior
+mean stands in for the prior: it has the prior's curvature, but no funnel and no pull of its own.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from scipy import optimize
+
+from genbayes._checks.record import Posterior
+from genbayes._estimation.problem import total_losses
+from genbayes._model.predicting.simulation import simulated_targets
+from genbayes._model.target import Objective, Target, Weighting
+from genbayes._sampling.search.modes import minimise
+from genbayes._sampling.search.whitening import on_spectrum, symmetric, unwhiten
+
+BATCH = 16
+# With more parameters than this, or fewer draws for each, correlations are left to the descent.
+_MAX_DENSE, _DRAWS_PER_PARAMETER = 200, 4
+# Under a flat prior, this share of the posterior's precision holds what a half does not identify.
+_LEAST_PRIOR = 1e-3
+# A descent begins at the best of the centre and some points this many posterior sds away, so that
+# it can leave a dent in a rough loss.
+_REACHES = np.geomspace(1, 100, 48)
+# In nats for each parameter, which places a minimum to within a tenth of a posterior sd.
+_TOLERANCE = 0.005
+_MAX_STEPS = 60
+
+
+class Refits:
+    """The posterior's problem in coordinates u, where the draws have about unit variance."""
+
+    def __init__(self, posterior: Posterior, z: np.ndarray, prior_slopes: np.ndarray) -> None:
+        self.problem, self.eta = posterior.problem, posterior.eta
+        self.centre, sd, adjustment = z.mean(0), z.std(0), posterior.weighting.adjustment
+        u = (z - self.centre) / sd
+        if len(sd) <= min(_MAX_DENSE, len(z) / _DRAWS_PER_PARAMETER):
+            left, sizes, right = np.linalg.svd(u / np.sqrt(len(u)), full_matrices=False)
+            self.root = sd[:, None] * right.T * sizes
+            bends = symmetric(left.T @ prior_slopes @ self.root / np.sqrt(len(u)))
+            self.prior = on_spectrum(lambda values: np.clip(values, _LEAST_PRIOR, 1), bends)
+            self.root = self.root if adjustment is None else adjustment.linear(self.root.T).T
+        else:
+            self.root = sd
+            self.prior = np.clip(np.mean(u * prior_slopes, 0) * sd, _LEAST_PRIOR, None)
+        self.centre = self.centre if adjustment is None else adjustment(self.centre)
+        self.whole = self._objective(self.problem.target, self.problem.design.counts)
+        self.estimate, self.least = self._minimum(self.whole, np.zeros(len(sd)))
+
+    def position(self, u: np.ndarray) -> np.ndarray:
+        return self.centre + unwhiten(self.root, u)
+
+    def _objective(self, target: Target, weights: np.ndarray) -> Objective:
+        loss = target.objective(Weighting(self.eta * weights), prior=0)
+
+        def objective(u: np.ndarray) -> tuple[float, np.ndarray]:
+            (value, slope), pull = loss(self.position(u)), unwhiten(self.prior, u)
+            return value + u @ pull / 2, unwhiten(self.root.T, slope) + pull
+
+        return objective
+
+    def _minimum(self, objective: Objective, u: np.ndarray) -> tuple[np.ndarray, float]:
+        if self.root.ndim == 2:
+            descend = partial(minimise, tolerance=_TOLERANCE * len(u), max_steps=_MAX_STEPS)
+            return descend(objective, u, np.eye(len(u)))
+        options = {"maxfun": _MAX_STEPS, "gtol": np.sqrt(_TOLERANCE), "ftol": 0}
+        found = optimize.minimize(objective, u, jac=True, method="L-BFGS-B", options=options)
+        return found.x, found.fun
+
+    def batch(self, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, float]]:
+        """Some refits, each with the share of the whole data's curvature that it had on its way.
+
+        A half that lacks an influential row is worse placed than new data would be, by that share.
+        A network has no halves, so it is simulated.
+        """
+        target, design = self.problem.target, self.problem.design
+        starts = np.tile(self.estimate, (BATCH, 1))
+        if design.has_halves:
+            targets, weights = [target] * BATCH, design.halves(rng, BATCH)
+            directions = rng.normal(size=(len(_REACHES), target.size)) / np.sqrt(target.size)
+            u = self.estimate + np.vstack([0 * self.estimate, _REACHES[:, None] * directions])
+            values = self.eta * total_losses(target, self.position(u), weights)
+            values += np.sum(u * unwhiten(self.prior, u), axis=1, keepdims=True) / 2
+            starts = u[np.where(np.isnan(values), np.inf, values).argmin(0)]
+        else:
+            targets = simulated_targets(target, self.centre, BATCH, rng)
+            weights = np.tile(design.counts, (BATCH, 1))
+        for part, part_weights, start in zip(targets, weights, starts, strict=True):
+            objective = self._objective(part, part_weights)
+            found, value = self._minimum(objective, start)
+            gain, rise = objective(self.estimate)[0] - value, self.whole(found)[0] - self.least
+            yield self.position(found), (gain / rise if rise > gain > 0 else 1.0)
