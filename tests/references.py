@@ -21,7 +21,7 @@ def dependence_of(kind):
 
 
 def statsmodels_errors(case, kind):
-    """Estimates and standard errors, under the library's small-sample correction."""
+    """Estimates and standard errors, under Stata's small-sample correction."""
     _, X, y, model = RAND_CASES[case]
     cov_type, options = {
         "independent": ("HC0", {}),

@@ -24,8 +24,8 @@ _MAX_REFITS, _PLAINLY_RIGHT = 96, (0.7, 1.12)
 _AFFORDABLE_ROWS = 10_000_000
 # The largest twentieth of the squares are cut down, which leaves this share of a normal's variance.
 _KEPT_QUANTILE, _KEPT_VARIANCE = 0.95, 0.9
-# A more skewed posterior is held by a bound or by its prior, and is rightly wider than its refits.
-_SKEWED = 0.5
+# Past this skewness or this share of the prior, a posterior may rightly be wider than its refits.
+_SKEWED, _PRIOR_HELD = 0.5, 0.15
 # A weaker correlation between neighbours changes an sd by less than a sixth.
 _NOTABLE_CORRELATION = 0.15
 # In posterior sds: the step over which a row's slope is measured.
@@ -94,7 +94,8 @@ def _refitted_variances(
     record: Record, posterior: Posterior, refits: Refits, checked: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """After each batch: the number of refits, and a low and a high estimate of their variance."""
-    target, found, rng = posterior.problem.target, [], np.random.default_rng(record.seed)
+    target, rng = posterior.problem.target, np.random.default_rng(record.seed)
+    found: list[tuple[np.ndarray, float]] = []
     while len(found) < np.clip(_AFFORDABLE_ROWS / target.num_rows, BATCH, _MAX_REFITS):
         found += refits.batch(rng)
         points, shares = map(np.array, zip(*found, strict=True))
@@ -143,15 +144,17 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
         )
         if count > BATCH and is_plain:
             break
+    # No refit moves what one unit alone informs, so only many units can show it to be too wide.
+    is_held = (
+        (units < FEWEST_UNITS) | (share > _PRIOR_HELD) | (abs(np.mean(values**3, 0)) > _SKEWED)
+    )
     variables = {
         "posterior_sd": sd,
         "sampling_sd": sd * np.sqrt(abs(ratio**2 - share)),
         "prior_share": share,
         "ratio": ratio,
         "effective_units": 1 / (1 / units + 1 / (_KEPT_VARIANCE * count)),
-        # No refit moves what one unit alone informs, so only many units can show it to be too wide.
-        "may_be_wide": 1.0
-        * (bool(may_be_wide) | (units < FEWEST_UNITS) | (abs(np.mean(values**3, 0)) > _SKEWED)),
+        "may_be_wide": 1.0 * (is_held | bool(may_be_wide)),
         **(_neighbours(posterior, slopes) if design.is_plain else {}),
     }
     most = min(MAX_CALIBRATED_PARAMETERS, MAX_GRADIENTS / target.num_rows, design.num_rows / 2)

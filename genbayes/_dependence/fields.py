@@ -62,7 +62,8 @@ class FieldDesign(Design):
     def halves(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Halves of some compact patches, each made of the nodes nearest to a random one."""
         size = len(self.counts)
-        pairs = np.vstack([site.field.edges + site.rows.start for site in self.sites if site.field])  # type: ignore[operator]
+        fields = [(site.field.edges, site.rows.start) for site in self.sites if site.field]
+        pairs = np.vstack([edges + start for edges, start in fields if edges is not None])
         graph = sparse.csr_matrix((np.ones(len(pairs)), tuple(pairs.T)), (size, size))
         seeds = rng.choice(size, self.num_parts, replace=False)
         nearest = dijkstra(graph, False, seeds, return_predecessors=True, min_only=True)[2]

@@ -117,8 +117,10 @@ def _frame_at_minimum(
     spread = design.stata(len(z))[0] * max(spreads, key=np.trace)
     curvature, is_smooth = curvature_at(problem, minimum, spread)
     whitening = on_spectrum(lambda values: values**-0.5, symmetric(curvature))
-    width = 1.0 if is_tied else np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
-    return Frame(problem, eta, z, cov_root @ whitening, is_smooth, True, width)
+    error = np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
+    jump = is_tied * np.sqrt(np.trace(curvature) / len(z))
+    basis = cov_root @ whitening
+    return Frame(problem, eta, z, basis, is_smooth, True, max(error, jump), jump > error)
 
 
 def godambe(

@@ -62,9 +62,8 @@ def absorbs_clusters(problem: Minimisation, z: np.ndarray) -> bool:
     clusters = np.split(members.indices, members.indptr[1:-1])
     if 2 * span.shape[1] <= len(clusters):
         return False
-    return 2 * sum(np.linalg.norm(span[rows], 2) > 1 - _NULL_SHARE for rows in clusters) > len(
-        clusters
-    )
+    has_own = [np.linalg.norm(span[rows], 2) > 1 - _NULL_SHARE for rows in clusters]
+    return bool(np.mean(has_own) > 0.5)
 
 
 def identification_of(problem: Minimisation) -> Identification:

@@ -24,8 +24,9 @@ _MANY_ROWS, _SLIGHT_LEVERAGE = 2000, 0.002
 class Frame:
     """The loss at the rate `eta`, round `z`, in the coordinates of the columns of `basis`.
 
-    A step of `width` is about one standard error. A frame that `is_at_minimum` is whitened, so that
-    the total Hessian is the identity. With a `scale`, the loss is differentiated on that.
+    A frame that `is_at_minimum` is whitened, so that the total Hessian is the identity. A step of
+    `width` is about one standard error; or, if the frame `is_coarse`, half of the longer way from
+    tied rows to the next value. With a `scale`, the loss is differentiated on that.
     """
 
     problem: Minimisation
@@ -35,6 +36,7 @@ class Frame:
     is_smooth: bool
     is_at_minimum: bool
     width: float = 1.0
+    is_coarse: bool = False
     scale: NaturalScale | None = None
 
     def gradients_at(self, step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

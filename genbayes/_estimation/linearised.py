@@ -119,7 +119,7 @@ def _unshrinking(frame: Frame, coordinates: np.ndarray, found: Pilot) -> float:
 
 
 def linearised(problem: Minimisation, found: Pilot, rng: np.random.Generator) -> Linearised | None:
-    """The jackknife of whatever the rows identify without the prior, or None if there is nothing."""
+    """The jackknife of whatever the rows identify without the prior, if anything."""
     draws, posterior = found.draws.flat, problem.at(found.eta)
     energy, loss = (problem.target.objective(posterior, prior=prior) for prior in (1, 0))
     z, sd = _centre(energy, found), draws.std(0)

@@ -112,7 +112,7 @@ def _loss_at(problem: Minimisation, eta: float) -> Objective:
     return problem.target.objective(problem.at(eta), prior=0)
 
 
-def _rate_of_typical_row(problem: Minimisation, z: np.ndarray) -> float:
+def rate_of_typical_row(problem: Minimisation, z: np.ndarray) -> float:
     """The rate at which typical rows differ by one nat, or 1 if no rows differ.
 
     Neither a constant in the loss nor the vast losses of a few outliers move it.
@@ -146,7 +146,7 @@ def _refuse(problem: Minimisation, z: np.ndarray, is_blurred: np.ndarray) -> NoR
     # Rounding also ends a descent towards infinity, but then the loss is no higher further on.
     if is_blurred.any() and not loss(2 * z)[0] <= loss(z)[0]:
         # A rate can also rise without end because the minimum rests on the kink of a single row.
-        widths = whitening.coordinate_widths(_loss_at(problem, _rate_of_typical_row(problem, z)), z)
+        widths = whitening.coordinate_widths(_loss_at(problem, rate_of_typical_row(problem, z)), z)
         if rounding(z, np.diag(widths)).max() < _TIE_STEPS[0]:
             refusals.refuse_no_replicate()
         refusals.refuse_rounding(problem, is_blurred)
@@ -158,7 +158,7 @@ def _minimum_below(problem: Minimisation, z: np.ndarray) -> Minimum:
     """The local minimum below `z`, whatever the units of the loss and of the parameters."""
     target, size, counts = problem.target, problem.target.size, problem.design.counts
     z = _rough_minimum(problem, z)
-    eta, is_curved = _rate_of_typical_row(problem, z), False
+    eta, is_curved = rate_of_typical_row(problem, z), False
     for _ in range(_MAX_ROUNDS):
         loss = _loss_at(problem, eta)
         if not is_curved:
@@ -177,7 +177,7 @@ def _minimum_below(problem: Minimisation, z: np.ndarray) -> Minimum:
             z, curvature = proved, smooth_curvature(loss, proved, cov_root)
             if curvature is not None:
                 z = _polished(loss, z, cov_root, curvature)
-            elif (finer := _rate_of_typical_row(problem, z)) > 2 * eta and ratio > 2:
+            elif (finer := rate_of_typical_row(problem, z)) > 2 * eta and ratio > 2:
                 # From far enough away, every row seems to be tied on one kink.
                 ratio = finer / eta
             elif (wide := _past_ties(problem, z, cov_root)) is not None:

@@ -99,10 +99,10 @@ def doubts(information: Godambe) -> tuple[str, ...]:
     found, notices = information.found, []
     if found.on_one_kink.size:
         notices.append(
-            f"The estimate of {_named(information, found.on_one_kink)} rests on one kink of the loss, "
-            "as for a quantile with hardly any rows beyond it, so its sampling spread is unknown, "
-            "and may be far wider than is shown. Use a quantile nearer the middle, or a smooth "
-            "loss such as gb.losses.Expectile."
+            f"The estimate of {_named(information, found.on_one_kink)} rests on one kink of the "
+            "loss, as for a quantile with hardly any rows beyond it, so its sampling spread is "
+            "unknown, and may be far wider than is shown. Use a quantile nearer the middle, or a "
+            "smooth loss such as gb.losses.Expectile."
         )
     if found.of_one_cluster.size:
         notices.append(
@@ -110,6 +110,12 @@ def doubts(information: Godambe) -> tuple[str, ...]:
             "cannot tell it from the luck of that cluster. Its interval allows only for the noise "
             "of the rows within, and may be far too narrow. Give every cluster a random effect "
             "with a prior, or define the parameter so that several clusters inform it."
+        )
+    if information.frame.is_coarse:
+        notices.append(
+            "Many rows are tied at the estimate, and the next value is further off than its "
+            "standard error, so it moves in jumps that no interval describes well. Add uniform "
+            "noise of one step's width to the response, or use a smooth loss or a likelihood."
         )
     return tuple(notices)
 

@@ -1,6 +1,5 @@
 """One rate, from the ratio of the loss's curvature to its variability."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +7,8 @@ import xarray as xr
 
 from genbayes._estimation.godambe import godambe
 from genbayes._estimation.identification import identification_of
-from genbayes._estimation.pilot import pilot
+from genbayes._estimation.pilot import Pilot, minimum_or_pilot
 from genbayes._estimation.problem import Problem
-from genbayes._estimation.refusals import NoMinimum
 from genbayes._estimation.widening import doubts, full_rank
 from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.search.whitening import inverse_of
@@ -78,10 +76,7 @@ class InformationMatching(Selector):
 
 def matching_rate(problem: Problem, rng: np.random.Generator, *, roughly: bool = False) -> Choice:
     """The invariant rate, at the loss's minimum if it has one, and otherwise over pilot draws."""
-    known = identification_of(problem)
-    if not known.is_unidentified.any():
-        with suppress(NoMinimum):
-            information = godambe(problem, known, rng)
-            return Choice(information.eta, information.evidence(), doubts(information))
-    found = pilot(problem, rng, roughly=roughly)
-    return Choice(found.eta, found.evidence(problem.target.names), near=found.draws.warm_start)
+    found = minimum_or_pilot(problem, identification_of(problem), rng, roughly=roughly)
+    if isinstance(found, Pilot):
+        return Choice(found.eta, found.evidence(problem.target.names), near=found.draws.warm_start)
+    return Choice(found.eta, found.evidence(), doubts(found))

@@ -1,17 +1,15 @@
 """A posterior whose covariance is the sandwich covariance of the estimate."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
-from genbayes._estimation.godambe import MATRIX_DIMS, NOTABLE_SHARE, Godambe, godambe
+from genbayes._estimation.godambe import MATRIX_DIMS, NOTABLE_SHARE, Godambe
 from genbayes._estimation.identification import identification_of
 from genbayes._estimation.linearised import linearised, near_bounds
-from genbayes._estimation.pilot import Pilot, pilot
+from genbayes._estimation.pilot import Pilot, minimum_or_pilot, pilot
 from genbayes._estimation.problem import Problem
-from genbayes._estimation.refusals import NoMinimum
 from genbayes._estimation.widening import Widened, doubts, some_of, widened
 from genbayes._model.adjustments import FREE_ADJUSTMENT_SIZE, BoundedAdjustment, CurvatureAdjustment
 from genbayes._rates.selector import Chart, Choice, Selector
@@ -31,9 +29,9 @@ class Sandwich(Selector):
     """Correct the width of each parameter separately, so that intervals cover.
 
     The total loss L(θ) becomes η₀ L(θ̂ + A(θ − θ̂)) in unconstrained coordinates, where θ̂ minimises
-    L and `fit.eta` is η₀ = d / tr(H⁻¹J). The matrix A gives it the curvature H J⁻¹ H (after Chandler
-    and Bate 2007), with J from the jackknife, and widens each direction that few rows or clusters
-    inform as a t interval would. The prior is untouched.
+    L and `fit.eta` is η₀ = d / tr(H⁻¹J). The matrix A gives it the curvature H J⁻¹ H (after
+    Chandler and Bate 2007), with J from the jackknife, and widens each direction that few rows or
+    clusters inform as a t interval would. The prior is untouched.
 
     A direction that the rows cannot measure, such as a small group's effect in a hierarchy, gets
     η₀ alone. The printed fit names such parameters.
@@ -63,14 +61,14 @@ class Sandwich(Selector):
 
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice:
         known = identification_of(problem)
-        if not known.is_unidentified.any():
-            with suppress(NoMinimum):
-                information = godambe(problem, known, rng)
-                frame, wide = information.frame, widened(information, self.level)
-                if not near_bounds(problem, frame.z, _sds(frame.basis @ wide.axes, wide)).any():
-                    notices = doubts(information) + (_SEVERAL_MODES,) * known.has_rival_modes
-                    return _at_minimum(information, wide, notices)
-        return _round_pilot(problem, pilot(problem, rng), self.level, rng)
+        found = minimum_or_pilot(problem, known, rng)
+        if isinstance(found, Godambe):
+            frame, wide = found.frame, widened(found, self.level)
+            if not near_bounds(problem, frame.z, _sds(frame.basis @ wide.axes, wide)).any():
+                notices = doubts(found) + (_SEVERAL_MODES,) * known.has_rival_modes
+                return _at_minimum(found, wide, notices)
+            found = pilot(problem, known, rng, roughly=True)
+        return _round_pilot(problem, found, self.level, rng)
 
     @staticmethod
     def _remarks(evidence: xr.Dataset) -> list[str]:

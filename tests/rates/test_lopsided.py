@@ -54,10 +54,10 @@ def assert_slope_covered(name):
     assert_within_mcse(min(covered / DATASETS, 0.95), 0.95, np.sqrt(0.95 * 0.05 / DATASETS))
 
 
-def assert_slope_like_estimate(result, model, args, dependence=None):
+def assert_slope_like_estimate(result, model, args, dependence=None, most=1.5):
     """A posterior widens in whole directions, so its interval may be up to a third longer."""
     ours, theirs = interval(result, "beta")[:, 1], slope_ends(model, args, dependence)
-    assert 0.85 < np.ptp(ours) / np.ptp(theirs) < 1.5
+    assert 0.85 < np.ptp(ours) / np.ptp(theirs) < most
     assert abs(ours.mean() - theirs.mean()) < 0.1 * np.ptp(theirs)
 
 
@@ -117,7 +117,8 @@ def test_four_binomial_rows():
     result = calibrated(designs.binomial, *args)
     assert "width check" not in verdict(result) or not is_sound(result)
     assert_slope_covered("4-binomial-rows")
-    assert_slope_like_estimate(result, designs.binomial, args)
+    # Each direction has about 1 degree of freedom, where t is 12.7, and the slope has 1.5.
+    assert_slope_like_estimate(result, designs.binomial, args, most=12.7 / 6.0)
 
 
 @pytest.mark.parametrize("seed", range(3))

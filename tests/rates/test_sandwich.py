@@ -1,5 +1,3 @@
-from operator import attrgetter
-
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -8,9 +6,10 @@ import statsmodels.api as sm
 from arviz_stats.base import array_stats
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import genbayes as gb
-from genbayes._model.target import CurvatureAdjustment
+from genbayes._model.adjustments import CurvatureAdjustment
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors
@@ -30,7 +29,7 @@ def test_posterior_sds_are_statsmodels_robust_errors(case, kind):
 
 def test_the_prior_is_untouched():
     X, y = line_data(0)
-    robust = sm.OLS(y, X).fit(cov_type="HC1")
+    robust = sm.OLS(y, X).fit(cov_type="HC3")
     godambe = np.linalg.inv(robust.cov_params())
     covariance = np.linalg.inv(godambe + np.eye(2) / 0.2**2)
     result = fit(regression, X, y, eta=gb.Sandwich(), model_kwargs={"prior_sd": 0.2})
@@ -93,11 +92,11 @@ def test_a_right_hierarchy_keeps_its_widths(centred):
 
 
 @given(st.permutations([True] * 2 + [False] * 3))
-def test_a_warp_of_a_few_coordinates_is_the_full_one(block):
+def test_an_adjustment_of_a_few_coordinates_is_the_full_one(block):
     rng, full = np.random.default_rng(0), np.eye(5)
     full[np.ix_(block, block)] = matrix = rng.normal(size=(2, 2))
     centre, z = rng.normal(size=(2, 5))
-    adjustment = CurvatureAdjustment(centre, matrix, np.eye(5)[block])
+    adjustment = CurvatureAdjustment(centre, matrix, (np.eye(5)[block].T, np.eye(5)[block]))
     np.testing.assert_allclose(adjustment(z), centre + full @ (z - centre))
     np.testing.assert_allclose(adjustment.pull_back(z), z @ full)
 
@@ -123,27 +122,23 @@ def test_pairs_give_the_jackknife_error_of_a_u_statistic():
 
 def test_the_way_out_of_each_refusal_works():
     X, y = line_data(0)
-    two = gb.Clusters(np.arange(200) % 2)
-    with pytest.raises(ValueError, match="InformationMatching"):
-        fit(regression, X, y, eta=gb.Sandwich(), dependence=two)
-    assert fit(regression, X, y, eta=gb.InformationMatching(), dependence=two).eta > 0
+    one = gb.Clusters(np.zeros(200))
+    with pytest.raises(ValueError, match="fix eta"):
+        fit(regression, X, y, eta=gb.Sandwich(), dependence=one)
+    assert fit(regression, X, y, eta=1, dependence=one).eta == 1
     with pytest.raises(ValueError, match=r"separation.*SafeBayes\(grid="):
         fit(logistic, X, X[:, 1] > 0, eta=gb.Sandwich())
     assert fit(logistic, X, X[:, 1] > 0, eta=gb.SafeBayes([1, 0.1])).eta == 1
 
 
 @pytest.mark.parametrize("treated", [25, 6])
-def test_a_rare_level_is_calibrated_or_named(treated):
+def test_a_rare_level_gets_the_t_interval_of_its_own_rows(treated):
     X = np.column_stack([np.ones(200), np.arange(200) % 33 < treated / 6])
     y = np.random.default_rng(0).normal(size=200) * (1 + 3 * X[:, 1])
-    result = fit(regression, X, y, eta=gb.Sandwich())
-    if treated == 6:
-        assert "Too few rows inform beta[1]" in result.notices[0]
-    else:
-        assert_moments(
-            draws_of(result, "beta"), *attrgetter("params", "bse")(sm.OLS(y, X).fit("pinv", "HC1"))
-        )
-        assert result.notices == []
+    result, own = fit(regression, X, y, eta=gb.Sandwich()), y[X[:, 1] > 0]
+    widening = stats.t.ppf(0.975, len(own) - 1) / stats.norm.ppf(0.975)
+    assert_moments(draws_of(result, "beta").sum(-1), own.mean(), widening * stats.sem(own))
+    assert result.notices == []
 
 
 def test_a_loss_that_can_interpolate_has_no_calibration_but_a_grid_that_follows_its_units():

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def test_information_matching_has_its_two_closed_forms():
     X, y = line_data(0)
     sensitivity = 2 * X.T @ X
-    covariance = sm.OLS(y, X).fit(cov_type="HC1").cov_params()
+    covariance = sm.OLS(y, X).fit(cov_type="HC3").cov_params()
     result = fit(regression, X, y, eta=gb.InformationMatching())
     assert result.eta == pytest.approx(2 / np.trace(sensitivity @ covariance))
     np.testing.assert_allclose(result.selection["sensitivity"], sensitivity)

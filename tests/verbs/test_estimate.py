@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def test_standard_errors_are_statsmodels_on_the_rand_data(case, kind):
     model, X, y, _ = RAND_CASES[case]
     params, errors = statsmodels_errors(case, kind)
-    found = gb.estimate(model, X, y, dependence=dependence_of(kind))
+    found = gb.estimate(model, X, y, dependence=dependence_of(kind), correction="stata")
     np.testing.assert_allclose(found.params["beta"], params, rtol=1e-5)
     np.testing.assert_allclose(found.std_errors["beta"], errors, rtol=1e-4)
     np.testing.assert_allclose(np.diag(np.linalg.inv(found.godambe)), errors**2, rtol=1e-3)
@@ -27,7 +27,9 @@ def test_standard_errors_are_statsmodels_on_the_rand_data(case, kind):
 def test_grunfeld_matches_statas_clustered_errors():
     panel = sm.datasets.grunfeld.load_pandas().data.query("firm != 'American Steel'")
     X = sm.add_constant(panel[["value", "capital"]])
-    found = gb.estimate(regression, X, panel.invest, dependence=gb.Clusters(panel.firm))
+    found = gb.estimate(
+        regression, X, panel.invest, dependence=gb.Clusters(panel.firm), correction="stata"
+    )
     np.testing.assert_allclose(found.params["beta"][1:], [0.115562, 0.230678], atol=1e-6)
     np.testing.assert_allclose(found.std_errors["beta"][1:], [0.0158943, 0.0849671], atol=1e-7)
 
@@ -57,7 +59,7 @@ def test_constrained_parameters_get_errors_on_their_own_scale():
         numpyro.sample("y", dist.Categorical(shares), obs=y)
 
     counts = np.array([10, 30, 60])
-    found, shares = gb.estimate(model, [0, 1, 2], counts=counts), counts / 100
+    found, shares = gb.estimate(model, [0, 1, 2], counts=counts, correction="stata"), counts / 100
     np.testing.assert_allclose(found.params["shares"], shares, rtol=1e-6)
     np.testing.assert_allclose(
         found.std_errors["shares"], np.sqrt(shares * (1 - shares) / 98), rtol=1e-5
@@ -67,7 +69,7 @@ def test_constrained_parameters_get_errors_on_their_own_scale():
 def test_counts_are_repeated_rows_but_weights_are_not():
     X, y = line_data(0)
     counts = np.random.default_rng(0).integers(0, 4, len(y)) * 100
-    repeated = sm.OLS(np.repeat(y, counts), np.repeat(X, counts, 0)).fit(cov_type="HC1")
+    repeated = sm.OLS(np.repeat(y, counts), np.repeat(X, counts, 0)).fit(cov_type="HC3")
     counted = gb.estimate(regression, X, y, counts=counts)
     weighted = gb.estimate(regression, X, y, model_kwargs={"weight": counts})
     np.testing.assert_allclose(counted.std_errors["beta"], repeated.bse, rtol=1e-6)
@@ -86,12 +88,8 @@ RARE = np.column_stack([X[:, 0], X[:, 1] > 0.5])
         (regression, (X[:1], Y[:1]), None, "1 independent rows"),
         (regression, (X, X @ [1, 2]), None, "exactly"),
         (regression, (X, Y, lambda act, obs: act * obs), None, "unbounded below"),
-        (
-            regression,
-            (X, Y),
-            gb.Clusters(np.arange(200) % 2),
-            r"2 independent clusters.*InformationMatching",
-        ),
+        (regression, (X, Y), gb.Clusters(np.zeros(200)), r"1 independent clusters.*fix eta"),
+        (regression, (np.eye(5), Y[:5]), None, r"exactly.*fix eta"),
         (logistic, (X, X[:, 1] > 0), None, r"infinity.*fix eta"),
         (
             logistic,
@@ -122,7 +120,9 @@ def test_a_row_of_many_observations_is_corrected_like_a_cluster():
 
     y = np.random.default_rng(0).normal(size=(30, 20))
     exact = y.std(0, ddof=1) / np.sqrt(30) * np.sqrt(599 / 580)
-    np.testing.assert_allclose(gb.estimate(model, y).std_errors["means"], exact, rtol=1e-6)
+    np.testing.assert_allclose(
+        gb.estimate(model, y, correction="stata").std_errors["means"], exact, rtol=1e-6
+    )
 
 
 def test_a_rounded_response_gets_the_error_of_an_unrounded_one():
