@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -13,6 +14,7 @@ from genbayes._checks.plateau import plateau_check, plateau_notices
 from genbayes._checks.power_scaling import power_scaling
 from genbayes._checks.record import Posterior, Record, Saved
 from genbayes._checks.replication import replicated_data
+from genbayes._checks.smoothness import smoothness_check, smoothness_notices
 from genbayes._checks.width import width_check, width_notices
 from genbayes._sampling.engine import Health
 from genbayes._sampling.numerics import numerics
@@ -29,6 +31,7 @@ class Check(NamedTuple):
 
 # Each is saved as a group of this name.
 CHECKS = {
+    "smoothness": Check(smoothness_check, smoothness_notices),
     "plateau": Check(plateau_check, plateau_notices),
     "width": Check(width_check, width_notices),
     "influence": Check(influential_rows),
@@ -59,7 +62,11 @@ class Findings:
     @cached_property
     def table(self) -> pd.DataFrame:
         """The estimates and diagnostics of the latent sites."""
-        return summarise({name: self.record.samples[name] for name in self.record.parameters})
+        return summarise(self._latent)
+
+    @property
+    def _latent(self) -> dict[str, np.ndarray]:
+        return {name: self.record.samples[name] for name in self.record.parameters}
 
     def summary(self) -> pd.DataFrame:
         """`table`, followed by the deterministic sites that are not too large."""
@@ -72,7 +79,7 @@ class Findings:
     def notices(self) -> list[str]:
         found = list(self.record.notices)
         if not isinstance(self.source, Saved):
-            found += [*self.health.notices, *convergence_notices(self.table)]
+            found += [*self.health.notices, *convergence_notices(self.table, self._latent)]
             for name, (_, notices) in CHECKS.items():
                 found += notices(self.check(name), self.record) if notices else []
         return found

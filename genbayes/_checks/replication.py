@@ -16,14 +16,14 @@ _MOST_SITES = 4
 _QUANTILES = 200
 _BATCH_ENTRIES = 2**23
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
-_CHANGED = (
+CHANGED = (
     "The model no longer computes what it did when it was fitted: a global variable that it reads "
     "has changed, or it draws random numbers of its own. Fit it again, and pass the data as "
     "arguments."
 )
 
 
-def _is_unchanged(target: Target) -> bool:
+def is_unchanged(target: Target) -> bool:
     """Whether running the model now gives the program and the data that were fitted."""
     then = target.traced
     try:
@@ -81,8 +81,8 @@ def replicated_data(record: Record, posterior: Posterior) -> xr.Dataset:
     cannot = "No data site can be simulated: each is a loss, is in a scan, or has no sampler."
     if not observed:
         return _left_out(cannot)
-    if not _is_unchanged(target):
-        return _left_out(_CHANGED)
+    if not is_unchanged(target):
+        return _left_out(CHANGED)
 
     rng = np.random.default_rng(record.seed)
     picks = np.linspace(0, len(posterior.draws.flat) - 1, _REPLICATES).astype(int)

@@ -73,7 +73,9 @@ class Call:
     def lengths(self) -> set[int]:
         """The numbers of rows that the arguments have."""
         parts = jax.tree.leaves([self.args, self.kwargs], lambda x: hasattr(x, "shape"))
-        return {x.shape[0] for x in parts if getattr(x, "shape", ())}
+        # A distribution or a class among the arguments has a `shape` too, but that is a method.
+        shapes = (getattr(x, "shape", ()) for x in parts)
+        return {shape[0] for shape in shapes if isinstance(shape, tuple) and shape}
 
     def run(self, choose: Choice, key: Any = None) -> tuple[dict[str, Site], dict[str, Any]]:
         """The model's sites, with latent values from `choose`, and the notes that it left."""

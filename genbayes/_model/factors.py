@@ -47,6 +47,7 @@ class Factor(Unit):
     settings: tuple[Any, ...]
     # These hold closures, so `scan` drops them.
     predictive: Distribution | Unnormalized | None = None
+    rule: Rule | None = None
     evaluate: Callable[[Any], Any] | None = None
 
     @property
@@ -159,7 +160,7 @@ def score_factor(
     factor.kind, factor.label, factor.is_custom = "score", _label(rule), not isinstance(rule, Rule)
     factor.predictive, factor.settings = q, traced_settings(rule)
     if isinstance(rule, Rule):
-        factor.forms = rule._forms(q.support, seen.values.shape)
+        factor.rule, factor.forms = rule, rule._forms(q.support, seen.values.shape)
     _add_site(factor)
 
 

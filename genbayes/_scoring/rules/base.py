@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring import supports
@@ -26,6 +27,7 @@ class Rule(ABC):
 
     # Makes a NumPy number on the left of `*` defer to __rmul__.
     __array_ufunc__ = None
+    _reads_derivatives = False
 
     def __call__(self, q: Any, obs: Any) -> jax.Array:
         """One score per observation; for one field, one per node; for one network, one per dyad."""
@@ -66,6 +68,10 @@ class Rule(ABC):
         has_limits = supports.is_box(support) or supports.is_grid(support)
         limits = supports.bounds(support) if has_limits else ()
         return (Form.of(self, space(support), shape, *limits),)
+
+    def _derivative_weight(self, q: Unnormalized, x: Array) -> Array:
+        """How much the score heeds the derivatives of log q at each entry of `x`."""
+        return jnp.full(x.shape, float(self._reads_derivatives))
 
     def entropy(self, p: Any, *, rng_key: Any = 0, num_draws: int = 4000) -> jax.Array:
         """H(P) = S(P, P), the expected score of an honest quote.
@@ -179,6 +185,9 @@ class Combination(Rule):
     def _forms(self, support: Constraint, shape: tuple[int, ...]) -> tuple[Form, ...]:
         rules = sorted((rule for _, rule in self.parts), key=repr)
         return tuple(form for rule in rules for form in rule._forms(support, shape))
+
+    def _derivative_weight(self, q: Unnormalized, x: Array) -> Array:
+        return sum(weight * rule._derivative_weight(q, x) for weight, rule in self.parts)
 
     def _parts(self) -> tuple[tuple[float, Rule], ...]:
         return self.parts

@@ -59,6 +59,11 @@ class Conditional(Rule):
         one = constraints.boolean if isinstance(entry, Adjacency) else entry
         return (Form.of(self, space(support), shape), *self.rule._forms(one, shape))
 
+    def _derivative_weight(self, q: Unnormalized, x: Array) -> Array:
+        if not isinstance(self.rule, Rule):
+            return super()._derivative_weight(q, x)
+        return self.rule._derivative_weight(*conditionals(q, x)).reshape(x.shape)
+
     def terms(self, q: Unnormalized, x: Array) -> Array:
         if self._needs_normalizer and q.support.is_discrete:
             grid = Grid.at(q, x)

@@ -36,6 +36,8 @@ _WITH_ATOMS = (
 class SmoothRule(Rule):
     """A local rule that reads derivatives of log q. By default it ignores the support's limits."""
 
+    _reads_derivatives = True
+
     def check(self, q: Unnormalized) -> None:
         """Refuse the NumPyro densities whose derivatives at a point hide what the rule must see."""
         for part in nested_distributions(q):
@@ -138,6 +140,13 @@ class Hyvarinen(SmoothRule):
         else:
             h, h_slope = map(q.coordinates, _boundary_weight(q.support, x))
         return h * plain + h_slope * slope
+
+    def _derivative_weight(self, q: Unnormalized, x: Array) -> Array:
+        if self.weight is not None:
+            return _given_weight(self.weight, q, x)[0].reshape(x.shape)
+        if has_no_boundary(q.support):
+            return super()._derivative_weight(q, x)
+        return _boundary_weight(q.support, x)[0]
 
 
 def _boundary_weight(support: constraints.Constraint, x: Array) -> tuple[Array, Array]:

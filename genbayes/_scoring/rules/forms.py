@@ -11,6 +11,7 @@ from numpyro.distributions.constraints import Constraint
 from genbayes._scoring.arrays import Array, as_floats
 from genbayes._scoring.supports import Adjacency, Spins, entry_support, is_kind
 
+_REALS = "real numbers"
 # These have no volume in the array that holds them, so a density on one has other units.
 _SURFACES = {
     "the simplex": [constraints.simplex],
@@ -29,10 +30,12 @@ class Form:
     """All that one rule's formula reads from a support: a kind of space, and perhaps its limits.
 
     A limit has an entry for each observed number, or is None if the formula ignores it.
+    `is_smooth` says whether it reads derivatives of log q along the axes of the real numbers.
     """
 
     rule: str = field(metadata={"static": True})
     space: str = field(metadata={"static": True})
+    is_smooth: bool = field(metadata={"static": True})
     lower: Array | None
     upper: Array | None
 
@@ -46,7 +49,8 @@ class Form:
             limit = as_floats(limit)
             return jnp.broadcast_to(limit, jnp.broadcast_shapes(limit.shape, shape))
 
-        return cls(type(rule).__name__, space, per_entry(lower), per_entry(upper))
+        is_smooth = rule._reads_derivatives and space == _REALS
+        return cls(type(rule).__name__, space, is_smooth, per_entry(lower), per_entry(upper))
 
 
 def _surface(support: Constraint) -> str | None:
@@ -66,4 +70,4 @@ def space(support: Constraint) -> str:
     entry = entry_support(support)
     if isinstance(entry, Spins | Adjacency):
         return "spins" if isinstance(entry, Spins) else "networks"
-    return "integers" if support.is_discrete else _surface(support) or "real numbers"
+    return "integers" if support.is_discrete else _surface(support) or _REALS

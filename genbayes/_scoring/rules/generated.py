@@ -200,6 +200,10 @@ class FromLocalEntropy(SmoothRule):
         on_edge, within = sizes.reshape(2, -1)
         return bool(on_edge.max() <= _NEGLIGIBLE * np.median(within))
 
+    def _derivative_weight(self, q: Unnormalized, x: Array) -> Array:
+        at_x = vmap_leading(lambda at: self._local_entropy(np.ones(self.order + 1), at), x.ndim)
+        return jnp.abs(at_x(x))
+
     def terms(self, q: Unnormalized, x: Array) -> Array:
         density, values = conditionals(q, x)
         values = jnp.asarray(values)
