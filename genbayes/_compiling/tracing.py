@@ -30,6 +30,11 @@ _ADVICE = {
         "codes with gaps. Fill or drop any gaps, and number the groups first: "
         "labels, codes = np.unique(groups, return_inverse=True)."
     ),
+    "Invalid type for 'fn'": (
+        "numpyro.sample needs a NumPyro distribution. A gb.Unnormalized, or one of gb.families, "
+        "is not a likelihood: use gb.score_factor(name, rule, q, obs=...) with a local rule, such "
+        "as rules.Hyvarinen(), rules.Pseudolikelihood() or rules.Count()."
+    ),
     "as an abstract array": (
         "The model does arithmetic between a parameter and something other than numbers, such as "
         "text, dates or a list. Encode it as an array of numbers first."

@@ -52,12 +52,19 @@ def _doubts(
             f"{error:.3g}, is too large to tell that from {grid[top]:.3g}. Narrow any vague "
             "priors, or fix eta."
         ]
-    if eta == grid.min() < grid.max():
+    if not eta == grid.min() < grid.max():
+        return []
+    at_bottom = f"Safe-Bayes chose eta = {eta:.3g}, at the bottom of its grid"
+    # As the rate falls to 0 the totals level off at the prior's, and no longer grid would end that.
+    if np.any((grid >= _FAR * eta) & (totals - totals[best] < nat + 2 * errors[best])):
         return [
-            f"Safe-Bayes chose eta = {eta:.3g}, at the bottom of its grid, so a smaller rate may "
-            f"predict better. Extend it: gb.SafeBayes(grid={eta:.3g} * 0.5 ** np.arange(8))."
+            f"{at_bottom}, where the totals have levelled off: the model predicts no better for "
+            "learning from the rows. Revise it, beginning with the scale of its noise, or fix eta."
         ]
-    return []
+    return [
+        f"{at_bottom}, so a smaller rate may predict better. Extend it: "
+        f"gb.SafeBayes(grid={eta:.3g} * 0.5 ** np.arange(8))."
+    ]
 
 
 @dataclass(frozen=True)

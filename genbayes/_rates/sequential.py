@@ -236,9 +236,10 @@ def checked_scorer(
 ) -> Scorer:
     """A scorer for these steps, unless `verb` could not predict them one from another."""
     if start >= steps.shape[0]:
+        other_cure = ", or fix eta" * (verb == "SafeBayes")
         raise ValueError(
             f"{verb} leaves the first {start} {problem.design.unit} unscored, but there are only "
-            f"{steps.shape[0]}. Pass a smaller start=, or fix eta."
+            f"{steps.shape[0]}. Pass a smaller start={other_cure}."
         )
     problem.require_separate_rows(verb)
     check_refits(problem, has_private_latents(problem, steps, problem.starts.points[0]).sum(), verb)

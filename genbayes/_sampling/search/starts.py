@@ -158,11 +158,15 @@ class Starts:
         )
 
     def refuse_rounding(self) -> NoReturn:
+        of_scores = (
+            " A score also does this when a scale shrinks to 0 round a few rows: then bound the "
+            "scale away from 0 in its prior."
+        ) * any(site.kind == "score" for site in self.target.sites)
         raise LostInRounding(
             "The posterior is lost in the rounding of 64-bit floats: it is narrower than the last "
             "digit of a parameter, or the total loss is so large that a change of one nat does not "
             f"show. {CENTRE_OR_RESCALE} If the loss is in large units, lower eta, or let "
-            "eta=gb.Sandwich() choose it."
+            f"eta=gb.Sandwich() choose it.{of_scores}"
         )
 
 
