@@ -99,9 +99,9 @@ def convergence_notices(
         return [
             f"The chains show label switching: {some_of(switched)} trade places, so R-hat reaches "
             f"{unmixed.iloc[0]:.3f}, though they agree once sorted. The estimates of single "
-            "components then mean nothing, and longer chains will not help. Put these in order: "
-            "sample the first, and write each of the others as the one before plus a positive "
-            "gap, with a prior such as dist.HalfNormal."
+            "components then mean nothing, and longer chains will not help. Put the components in "
+            "order by this parameter: sample the first, and write each of the others as the one "
+            "before plus a positive gap, with a prior such as dist.HalfNormal."
         ]
     if len(unmixed):
         notices.append(

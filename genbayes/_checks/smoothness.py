@@ -40,6 +40,9 @@ _SEARCHES, _FIRST_STEPS = 200, (0.005, 20)
 _GRID, _ZOOM, _ZOOMS, _FINEST = np.arange(-8.0, 9)[:, None, None], 4, 13, 2e-6
 # A fourth difference is rounding unless it passes this, and is 100 times the others on its grid.
 _ROUNDING, _STANDS_OUT = 1e-11, 100
+# Large terms that cancel round more coarsely. That shows at this step, which spans the stairs of
+# their rounding, and in this quantile, which even many kinks do not reach.
+_NOISE_STEP, _NOISE_LEVEL = 3e-4, 0.85
 # On a grid 256 times coarser, a kink's change of slope is within a factor of 4 of what it was,
 # whereas a mere jump in curvature, as in Huber's density, makes one 256 times larger.
 _COARSER, _PERSISTS = 256, 3
@@ -119,7 +122,8 @@ def _cuts(data: _Data, probe: Probe, spread: np.ndarray, side: int) -> np.ndarra
     # Fading is plainest at the very edge, so a row, or its image, counts more the nearer it is.
     nearness = weights * np.nan_to_num(abs(depth / width - 1), nan=1)
     held = np.sum(nearness, 0, where=depth <= width)
-    images = nearness * np.exp(probe(side * 2 * (depth - width))[0])
+    # A fit that is astray may rise steeply towards the edge, which is no sign of fading data.
+    images = nearness * np.exp(np.minimum(probe(side * 2 * (depth - width))[0], 0))
     predicted = np.sum(images, 0, where=(depth > width) & (depth <= 2 * width))
     is_cut = (evidence > _EVIDENCE + np.log(2 * len(columns))) & (predicted < _FADING * held)
 
@@ -159,9 +163,11 @@ def _kinks(data: _Data, probe: Probe, spread: np.ndarray) -> np.ndarray:
 
     step = np.geomspace(*_FIRST_STEPS, len(rows))[:, None] * spread
     centre, is_found = np.zeros(step.shape), data.weights[rows] > 0
+    noise = np.nan_to_num(bends(centre, _NOISE_STEP * spread))
+    rounding = np.maximum(_ROUNDING, _STANDS_OUT * np.quantile(noise, _NOISE_LEVEL, axis=(0, 1)))
     for _ in range(_ZOOMS):
         fine = np.nan_to_num(bends(centre, step))
-        is_found &= fine.max(0) > _ROUNDING
+        is_found &= fine.max(0) > rounding
         if is_found.sum(0).max() < _FEWEST_FINDS:
             return np.full(len(spread), np.nan)
         centre += step * _GRID[2:-2].ravel()[fine.argmax(0)]

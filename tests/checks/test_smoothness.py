@@ -165,6 +165,16 @@ def test_a_density_that_is_smooth_enough_is_left_in_peace(shape):
     assert not notices(quick(line, *cut(slope=10), shape))
 
 
+@pytest.mark.parametrize("centre", [1e3, 1e5, 1e7])
+def test_rounding_is_not_taken_for_a_kink(centre):
+    def model(y, centre):
+        natural = jnp.stack([centre + numpyro.sample("loc", dist.Normal()), -0.5])
+        q = gb.ExponentialFamily(lambda y: (y, y**2), natural, support=constraints.real)
+        gb.score_factor("y", HYVARINEN, q, obs=y)
+
+    assert not notices(quick(model, centre + NOISE[:ROWS], np.array(centre)))
+
+
 def test_counts_and_masks_say_which_rows_there_are():
     values, counts = np.unique(np.round(NOISE, 1), return_counts=True)
     assert not notices(quick(scored, values, dist.Normal, counts=counts))
