@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from genbayes._checks.record import entries
-from genbayes._model.target import entry_names
+from genbayes._model.target import entry_names, some_of
 from genbayes._sampling.search.convergence import TINY
 
 MAX_R_HAT = 1.01
@@ -49,11 +49,6 @@ def summarise(samples: dict[str, np.ndarray]) -> pd.DataFrame:
             table.loc[moves, "ess_tail"] = array_stats.ess(moving, method="tail", prob=(0.05, 0.95))
             table.loc[moves, "r_hat"] = array_stats.rhat(chains)
     return table
-
-
-def some_of(names: list[str]) -> str:
-    """The first three names, and a count of any others."""
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def _possible_components(samples: dict[str, np.ndarray], unmixed: pd.Index) -> Iterator[list[str]]:

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from genbayes._checks.convergence import some_of
 from genbayes._checks.record import Posterior, Record
 from genbayes._checks.replication import CHANGED, is_unchanged
 from genbayes._compiling.tracing import trace
 from genbayes._model.sites import Observed
-from genbayes._model.target import DataSite, Target
+from genbayes._model.target import DataSite, Target, some_of
 from genbayes._scoring import supports
 from genbayes._scoring.distributions import as_density
 

@@ -9,7 +9,7 @@ from scipy.special import chdtr, ndtr, ndtri
 from genbayes._checks.record import FEWEST_DRAWS, Posterior, Record, entries
 from genbayes._checks.refits import BATCH, Refits
 from genbayes._estimation.identification import MAX_CALIBRATED_PARAMETERS, MAX_GRADIENTS
-from genbayes._estimation.widening import some_of
+from genbayes._model.target import some_of
 
 # A 95% interval covers 86% of the time at the first ratio, and is 5/3 too long at the second.
 NARROW_RATIO = 4 / 3

@@ -11,9 +11,10 @@ from genbayes._estimation.problem import Minimisation
 from genbayes._model.adjustments import NaturalScale
 from genbayes._sampling.search.whitening import inverse_of, symmetric
 
-# Kinks are averaged over this many steps of about this many standard errors. Shorter steps would
-# give all the curvature to the few rows that happen to lie nearest the fit.
-_KINK_STEPS, _KINK_WIDTH = 32, 2.0
+# Kinks are averaged over this many steps. Those of the first length, in standard errors, spread
+# the leverage beyond the few rows that happen to lie nearest the fit. Away from the minimum the
+# steps must give H too, which they would blur, so they have the second length.
+_KINK_STEPS, _LONG_STEP, _SHORT_STEP = 32, 4.0, 1.5
 # A change in a row's gradient has a new direction if it leaves the known ones by this share.
 _NEW_DIRECTION = 1e-6
 # Among this many rows or more, those of a unit with less leverage than this are not probed.
@@ -74,7 +75,8 @@ def _probed(frame: Frame, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     all the directions in which its gradient can change. They go on until one finds nothing new.
     """
     size, rng = frame.basis.shape[1], np.random.default_rng(0)
-    length = fine_step(frame.z, frame.basis) if frame.is_smooth else _KINK_WIDTH * frame.width
+    length = (_LONG_STEP if frame.is_at_minimum else _SHORT_STEP) * frame.width
+    length = fine_step(frame.z, frame.basis) if frame.is_smooth else length
     axes, (ranks, largest) = np.zeros((len(rows), 1, size)), np.zeros((2, len(rows)))
     steps: list[np.ndarray] = []
     changes, is_new = [], np.ones(1, bool)

@@ -8,6 +8,7 @@ from scipy.special import chdtr, ndtri, stdtrit
 
 from genbayes._estimation.godambe import Godambe
 from genbayes._estimation.jackknife import NO_VARIABILITY
+from genbayes._model.target import some_of
 from genbayes._sampling.search.whitening import on_spectrum
 
 # With this share of an axis's precision or more, the prior counts in full as tying it to others.
@@ -32,11 +33,6 @@ class Widened(NamedTuple):
     variance: np.ndarray
     weights: np.ndarray
     is_within: np.ndarray
-
-
-def some_of(names: list[str]) -> str:
-    """The first three names, and a count of any others."""
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def full_rank(variance: np.ndarray) -> np.ndarray:

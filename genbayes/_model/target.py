@@ -278,6 +278,11 @@ def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{', '.join(map(str, i))}]" if shape else name for i in np.ndindex(shape)]
 
 
+def some_of(names: list[str]) -> str:
+    """The first three names, and a count of any others."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
 def check_stored(num_draws: int, sizes: dict[str, int], cure: str) -> None:
     """Refuse to hold this many draws of sites of these sizes, if that is too many values."""
     if num_draws * sum(sizes.values()) > MAX_STORED_VALUES:

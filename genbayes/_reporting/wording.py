@@ -29,7 +29,11 @@ def verdict(findings: Findings) -> str:
     if notices := findings.notices:
         return f"Verdict: {counted(len(notices), 'notice')} to read before you use this fit."
     is_checked, record = was_checked(findings.check("width")), findings.record
-    *others, last = ["R-hat", "ESS", *findings.health.checks, *["the width check"] * is_checked]
+    ran = {
+        "the search for cuts and kinks": findings.check("smoothness"),
+        "the width check": is_checked,
+    }
+    *others, last = ["R-hat", "ESS", *findings.health.checks, *(name for name in ran if ran[name])]
     checks = f"{', '.join(others)} and {last} show no problem."
     # Only a file from an earlier release can lack both the check and a notice that says so.
     if not is_checked and needs_check(record):
