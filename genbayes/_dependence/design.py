@@ -74,6 +74,8 @@ class Design(ABC):
     is_simulated = False
     # Whether the rows can be cut into parts that are nearly independent.
     has_halves = True
+    # Whether intervals take out the upward bias of the jackknife.
+    removes_bias = True
 
     @abstractmethod
     def __str__(self) -> str:

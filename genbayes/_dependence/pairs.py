@@ -19,6 +19,10 @@ from genbayes._dependence.design import (
 from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
+# With fewer items than this, an estimate from pairs is so skewed that intervals cover only if the
+# jackknife is left as cautious as it is. With many more, that caution would only cost precision.
+_FEW_ITEMS = 150
+
 
 @dataclass(frozen=True, eq=False)
 class Pairs(Dependence):
@@ -62,6 +66,7 @@ class PairDesign(GroupedDesign):
     same_pair: sparse.csr_array
 
     unit = "items"
+    removes_bias = False
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} pairs of {self.num_units:,} independent items"
@@ -72,12 +77,13 @@ class PairDesign(GroupedDesign):
         return super().variability(u, simulate) - twice.T @ twice
 
     def spread_of_steps(self, steps: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """A pair's own noise is in the steps of both its items, and is to be counted once."""
+        """A pair's own noise is in the steps of both its items, which matters if they are many."""
         twice, total = self.same_pair @ u, steps.T @ steps
         values, vectors = np.linalg.eigh(total)
         root = vectors * np.sqrt(np.maximum(values, 0))
         inverse = np.linalg.pinv(root)
         own, turn = np.linalg.eigh(inverse @ twice.T @ twice @ inverse.T)
+        own = own / (1 + (_FEW_ITEMS / self.num_units) ** 2)
         # What the items share is never negative, so at least a pair's own noise is left.
         return (root @ turn * np.maximum(1 - own, own)) @ (root @ turn).T
 

@@ -54,6 +54,10 @@ def flat_directions(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, n
     return directions[np.sum(singular > _COLLINEAR) :], scales
 
 
+def _unidentified(problem: Minimisation, z: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(flat_directions(problem, z)[0], axis=0) > _NULL_SHARE
+
+
 def absorbs_clusters(problem: Minimisation, z: np.ndarray) -> bool:
     """Whether most clusters have an effect of their own, in whatever coding."""
     if problem.design.within is None:
@@ -77,13 +81,17 @@ def identification_of(problem: Minimisation) -> Identification:
     problem.require_separate_rows("calibration")
     if problem.design.num_units < 2:
         refuse_one_unit(problem)
-    modes = [Mode(problem.starts.points[0], np.inf, None)]
+    first = problem.starts.points[0]
+    modes, unidentified = [Mode(first, np.inf, None)], [_unidentified(problem, first)]
+    # A gradient can vanish by chance or by underflow at one point. If none has, no other point will
+    # identify more, and a hierarchy is spared a long search down its funnel.
+    if unidentified[0].any() and not (target.may_flatten or problem.starts.guesses):
+        is_used = problem.design.counts > 0
+        if np.all(np.linalg.norm(target.row_gradients(first)[is_used], axis=1) > _COLLINEAR):
+            return Identification(modes, unidentified[0])
     if target.size <= MAX_MODE_SIZE:
         modes = problem.starts.find_modes(problem.at(1))
-    # A gradient can vanish by chance or by underflow at one point, but hardly at all of these.
-    unidentified = []
-    for z in (problem.starts.points[0], modes[0].z, *problem.starts.guesses):
-        unidentified.append(np.linalg.norm(flat_directions(problem, z)[0], axis=0) > _NULL_SHARE)
-        if not unidentified[-1].any():
-            break
+    for z in (modes[0].z, *problem.starts.guesses):
+        if unidentified[-1].any():
+            unidentified.append(_unidentified(problem, z))
     return Identification(modes, min(unidentified, key=np.sum))

@@ -51,7 +51,7 @@ class Level(NamedTuple):
             return np.ones(c.shape[1]), np.full(c.shape[1], self.max_df)
         c = self.to_units @ np.where(c.any(0), c, 1)
         bias, df = bias_and_df(self.units, self.power, c / np.linalg.norm(c, axis=0))
-        return bias, np.minimum(df, self.max_df)
+        return bias**self.design.removes_bias, np.minimum(df, self.max_df)
 
 
 class Jackknife(NamedTuple):
