@@ -6,6 +6,7 @@ The model has a horseshoe prior on the 105 couplings of 15 binary items, and 500
 import argparse
 from itertools import combinations, product
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -29,8 +30,11 @@ def sparse_couplings(spins):
         raw = numpyro.sample("raw", dist.Normal())
     coupling = numpyro.deterministic("coupling", overall * local * raw)
     field = numpyro.sample("field", dist.Normal(np.zeros(spins.shape[1]), 2))
-    q = gb.families.Ising(coupling, field, pairs)
-    gb.score_factor("spins", gb.rules.Pseudolikelihood(), q, obs=spins)
+    # The pseudolikelihood is a logistic regression of each item on the others.
+    upper = jnp.zeros((len(field),) * 2).at[tuple(pairs.T)].set(coupling)
+    gb.loss_factor(
+        "spins", gb.losses.Logistic(), 2 * (field + spins @ (upper + upper.T)), obs=spins
+    )
 
 
 def chain_of_items(items, rows):

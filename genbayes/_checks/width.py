@@ -26,6 +26,8 @@ _AFFORDABLE_ROWS = 10_000_000
 _KEPT_QUANTILE, _KEPT_VARIANCE = 0.95, 0.9
 # Past this skewness or this share of the prior, a posterior may rightly be wider than its refits.
 _SKEWED, _PRIOR_HELD = 0.5, 0.15
+# A minimum this many sds above the posterior mean of a scale is outside its posterior.
+_DRIFT = 2
 # A weaker correlation between neighbours changes an sd by less than a sixth.
 _NOTABLE_CORRELATION = 0.15
 # In posterior sds: the step over which a row's slope is measured.
@@ -90,6 +92,25 @@ def _variance(squares: np.ndarray) -> np.ndarray:
     return np.mean(np.minimum(squares, most), 0) / _KEPT_VARIANCE
 
 
+def _values_at(record: Record, posterior: Posterior, points: np.ndarray) -> np.ndarray:
+    sites = posterior.problem.target.constrain(points)
+    return entries({name: sites[name][None] for name in record.parameters})[1][0]
+
+
+def _has_drifted(
+    record: Record, posterior: Posterior, refits: Refits, values: np.ndarray
+) -> np.ndarray:
+    """Flag the scales whose refits say nothing of their posterior.
+
+    The scale of a hierarchy is held by the volume of its effects, which a minimum does not feel.
+    """
+    least = _values_at(record, posterior, refits.position(refits.estimate)[None])[0]
+    sites = posterior.problem.target.latents
+    sizes = [record.samples[site.name][0, 0].size for site in sites]
+    is_scale = np.repeat([site.num_bounds == 1 for site in sites], sizes)
+    return is_scale & (least > values.mean(0) + _DRIFT * values.std(0))
+
+
 def _refitted_variances(
     record: Record, posterior: Posterior, refits: Refits, checked: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -99,10 +120,7 @@ def _refitted_variances(
     while len(found) < np.clip(_AFFORDABLE_ROWS / target.num_rows, BATCH, _MAX_REFITS):
         found += refits.batch(rng)
         points, shares = map(np.array, zip(*found, strict=True))
-        sites = target.constrain(points)
-        values = entries({name: sites[name][None] for name in record.parameters})[1][
-            0, :, checked
-        ].T
+        values = _values_at(record, posterior, points)[:, checked]
         squares = (values - np.median(values, 0)) ** 2
         yield len(found), _variance(shares[:, None] * squares), _variance(squares)
 
@@ -121,8 +139,12 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     z, values = posterior.draws.flat[kept], values.reshape(-1, len(labels))[kept]
     moving = np.flatnonzero(values.std(0) > np.spacing(abs(values).max(0)))
     checked = moving[posterior.affordable_columns(len(moving))]
+    prior_slopes = -target.prior_gradients(z)
+    refits = Refits(posterior, z, prior_slopes)
+    if not len(checked := checked[~_has_drifted(record, posterior, refits, values)[checked]]):
+        return xr.Dataset(attrs={"reason": "no minimum of the loss lies near the posterior"})
     mean, sd = values[:, checked].mean(0), values[:, checked].std(0)
-    values, prior_slopes = (values[:, checked] - mean) / sd, -target.prior_gradients(z)
+    values = (values[:, checked] - mean) / sd
     share = _prior_share(z, prior_slopes, values)
 
     steps = _STEP * values.T @ (z - z.mean(0)) / len(z)
@@ -135,7 +157,7 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     may_be_wide = record.selector._may_be_wide or (
         design.within and target.size >= design.num_units
     )
-    refits, unit = Refits(posterior, z, prior_slopes), sd**2 * design.overcount(slopes[0])
+    unit = sd**2 * design.overcount(slopes[0])
     for count, low, high in _refitted_variances(record, posterior, refits, checked):
         # Each estimate errs on its own side, so a ratio is as near 1 as they allow.
         ratio = np.sqrt(np.clip(1, low / unit + share, high / unit + share))

@@ -74,8 +74,6 @@ class Design(ABC):
     is_simulated = False
     # Whether the rows can be cut into parts that are nearly independent.
     has_halves = True
-    # Whether intervals take out the upward bias of the jackknife.
-    removes_bias = True
 
     @abstractmethod
     def __str__(self) -> str:
@@ -128,6 +126,16 @@ class Design(ABC):
     def spread_of_steps(self, steps: np.ndarray, u: np.ndarray) -> np.ndarray:
         """The estimate's covariance, from its step without each unit, and the rows' gradients."""
         return self.variability(steps, lambda: u[:0])
+
+    @property
+    def stretches(self) -> sparse.csr_array | None:
+        """Where neighbouring units are dependent, the matrix that sums runs which count as one."""
+        return None
+
+    @property
+    def caution(self) -> float:
+        """How far to distrust the loss's skew. `Sandwich` divides it by the root of this."""
+        return 1.0
 
     def max_df(self, size: int) -> float:
         """The most degrees of freedom that `variability` has, for this many columns."""

@@ -19,8 +19,7 @@ from genbayes._dependence.design import (
 from genbayes._dependence.labels import number_labels, per_row
 from genbayes._model.target import Target
 
-# With fewer items than this, an estimate from pairs is so skewed that intervals cover only if the
-# jackknife is left as cautious as it is. With many more, that caution would only cost precision.
+# With fewer items than this, an estimate from pairs is markedly biased and skewed.
 _FEW_ITEMS = 150
 
 
@@ -66,7 +65,6 @@ class PairDesign(GroupedDesign):
     same_pair: sparse.csr_array
 
     unit = "items"
-    removes_bias = False
 
     def __str__(self) -> str:
         return f"{self.num_rows:,} pairs of {self.num_units:,} independent items"
@@ -83,9 +81,13 @@ class PairDesign(GroupedDesign):
         root = vectors * np.sqrt(np.maximum(values, 0))
         inverse = np.linalg.pinv(root)
         own, turn = np.linalg.eigh(inverse @ twice.T @ twice @ inverse.T)
-        own = own / (1 + (_FEW_ITEMS / self.num_units) ** 2)
+        own = own / self.caution
         # What the items share is never negative, so at least a pair's own noise is left.
         return (root @ turn * np.maximum(1 - own, own)) @ (root @ turn).T
+
+    @property
+    def caution(self) -> float:
+        return 1 + (_FEW_ITEMS / self.num_units) ** 2
 
     def max_df(self, size: int) -> float:
         return self.num_units - 1

@@ -7,7 +7,7 @@ from numbers import Integral
 import numpy as np
 from scipy import fft, sparse
 
-from genbayes._dependence.design import Dependence, Design, Folds, Rows, random_halves
+from genbayes._dependence.design import Dependence, Design, Folds, Rows, membership, random_halves
 from genbayes._model.target import Target
 
 # Among columns of length 1, a singular value below this is rounding error.
@@ -108,6 +108,14 @@ class SerialDesign(Design):
         if self.lags is not None:
             return 1.5 * self.num_rows / (self.lags + 1) if self.lags else np.inf
         return min(max(np.ceil(0.4 * self.num_rows ** (2 / 3)), size), self.num_rows - 1)
+
+    @property
+    def stretches(self) -> sparse.csr_array | None:
+        """Two for each cosine, so that only what is confined to a short time loses freedom."""
+        if self.lags is not None:
+            return None
+        rows, count = len(self.counts), 2 * int(self.max_df(1))
+        return membership(np.arange(rows) * count // rows, np.ones(rows), count)
 
     @property
     def num_parts(self) -> int:

@@ -5,6 +5,7 @@ Hessians here are positive, and sum to the identity.
 """
 
 import numpy as np
+from scipy import sparse
 
 from genbayes._estimation.hessians import Hessians
 
@@ -28,26 +29,34 @@ def _overlaps(units: Hessians, loadings: np.ndarray, lengths: np.ndarray, most: 
     return np.sum(products**2) - units.repeats[kept] @ lengths[kept] ** 2
 
 
-def bias_and_df(units: Hessians, power: float, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def bias_and_df(
+    units: Hessians, power: float, c: np.ndarray, stretches: sparse.csr_array | None
+) -> tuple[np.ndarray, np.ndarray]:
     """For each unit column of `c`, the variance's expectation over the truth, and its df.
 
-    `power` is 1 for the jackknife, and ½ for the unbiased estimate.
+    `power` is 1 for the jackknife, and ½ for the unbiased estimate. If neighbouring units are
+    dependent, the df are also limited by the number of `stretches` that inform the direction.
     """
     leverage, (size, count) = units.values, c.shape
     stretch = leverage * (1 - leverage) ** -power
     diagonal_of = units.by_owner(leverage * (1 - leverage) ** (1 - 2 * power))
     lengths_of = units.by_owner(stretch**2)
     most = int(max(_BUDGET / (count * (size + _FEWEST_OVERLAPS) ** 2), _FEWEST_OVERLAPS))
-    bias, squares = [], []
+    found = []
     for columns in np.array_split(c, min(count, 1 + count * len(leverage) // _MAX_ENTRIES), 1):
         x = units.vectors @ columns
         diagonal, lengths = diagonal_of @ x**2, lengths_of @ x**2
         overlaps = [
             _overlaps(units, stretch * a, b, most) for a, b in zip(x.T, lengths.T, strict=True)
         ]
-        bias.append(units.repeats @ diagonal)
-        squares.append(units.repeats @ diagonal**2 + overlaps)
-    return np.concatenate(bias), np.concatenate(bias) ** 2 / np.concatenate(squares)
+        bias = units.repeats @ diagonal
+        df = bias**2 / (units.repeats @ diagonal**2 + overlaps)
+        if stretches is not None:
+            shares = stretches @ (units.by_owner(leverage) @ x**2)
+            df = np.minimum(df, np.maximum(1 / np.sum(shares**2, axis=0) - 1, 1))
+        found.append((bias, df))
+    bias, df = np.hstack(found)
+    return bias, df
 
 
 def most_uneven_axes(units: Hessians, sizes: np.ndarray) -> np.ndarray:

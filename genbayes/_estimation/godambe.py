@@ -90,7 +90,7 @@ def uncorrected(
     simulate = problem.simulated_gradients(frame.z, frame.eta * frame.basis, rng)
     factor, df = (1, np.inf) if correction == "none" else problem.design.stata(len(axes))
     level = Level(problem.design, axes, factor * problem.design.variability(u, simulate), df)
-    return Jackknife([level], *[axes[:, :0]] * 3)
+    return Jackknife([level], axes[:, :0], {})
 
 
 def _require_rise(problem: Minimisation, minimum: Minimum, u: np.ndarray) -> None:
@@ -120,7 +120,7 @@ def _frame_at_minimum(
     error = np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
     jump = is_tied * np.sqrt(np.trace(curvature) / len(z))
     basis = cov_root @ whitening
-    return Frame(problem, eta, z, basis, is_smooth, True, max(error, jump), jump > error)
+    return Frame(problem, eta, z, basis, is_smooth, True, max(error, jump), bool(jump > error))
 
 
 def godambe(

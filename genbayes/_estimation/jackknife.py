@@ -26,45 +26,62 @@ _REFIT_LEVERAGE = 0.5
 _MORE_REFITS, _NOTABLE_LEVERAGE = 100, 0.1
 # In nats, which places a refit to about a thousandth of a standard error.
 _REFIT_TOLERANCE = 1e-6
+# Beside effects for all the clusters, more effects for at most this many are taken for treatments.
+_FEW_COMPARED = 2
 # Gradients whose squares sum to less than this share of the others' are only rounding.
 NO_VARIABILITY = 1e-9
 
 
-class Level(NamedTuple):
-    """The `variance` along some orthonormal `axes`, as the units of one design measure it.
+class Leverages(NamedTuple):
+    """What the degrees of freedom follow from.
 
-    `units` and `to_units` give the Hessians, and the coordinates, from which its degrees of
-    freedom follow. Without them, it has `max_df`.
+    `shares` are the units' Hessians, made positive, in coordinates where they sum to the identity.
+    `to_shares` turns a level's axes into those, and `sizes` are the squares of the units' steps.
     """
+
+    shares: Hessians
+    to_shares: np.ndarray
+    sizes: np.ndarray
+    power: float
+
+
+class Level(NamedTuple):
+    """The `variance` along some orthonormal `axes`, as the units of one design measure it."""
 
     design: Design
     axes: np.ndarray
     variance: np.ndarray
     max_df: float
-    power: float = 0.0
-    units: Hessians | None = None
-    to_units: np.ndarray | None = None
+    leverages: Leverages | None = None
 
     def bias_and_df(self, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The variance's expectation over the truth, and its df, for each column on `axes`."""
-        if self.units is None or self.to_units is None:
+        if self.leverages is None:
             return np.ones(c.shape[1]), np.full(c.shape[1], self.max_df)
-        c = self.to_units @ np.where(c.any(0), c, 1)
-        bias, df = bias_and_df(self.units, self.power, c / np.linalg.norm(c, axis=0))
-        return bias**self.design.removes_bias, np.minimum(df, self.max_df)
+        shares, to_shares, _, power = self.leverages
+        c = to_shares @ np.where(c.any(0), c, 1)
+        bias, df = bias_and_df(shares, power, c / np.linalg.norm(c, axis=0), self.design.stretches)
+        return bias, np.minimum(df, self.max_df)
+
+    def turned(self, turn: np.ndarray) -> "Level":
+        """The same level along other orthonormal axes, which the columns of `turn` give."""
+        leverages = self.leverages and self.leverages._replace(
+            to_shares=self.leverages.to_shares @ turn
+        )
+        variance = turn.T @ self.variance @ turn
+        return self._replace(axes=self.axes @ turn, variance=variance, leverages=leverages)
 
 
 class Jackknife(NamedTuple):
     """The levels that measure a variance, coarsest first, and the axes that none can measure.
 
-    The last two hold axes whose width may be far too small: those on which the fit rests on one
-    kink, and those that compare one cluster with the others.
+    `doubts` holds the axes whose width may be far too small, by the reason: they rest on one
+    "kink", compare one "unit" with the others, or have rows that are all "alike".
     """
 
     levels: list[Level]
     unmeasured: np.ndarray
-    on_one_kink: np.ndarray
-    of_one_cluster: np.ndarray
+    doubts: dict[str, np.ndarray]
 
 
 def _refit(
@@ -104,19 +121,25 @@ def _level(
     if power == 1 and frame.is_at_minimum:
         for unit in _to_refit(units):
             steps[unit] = _refit(frame, design, unit, axes, steps[unit])
-    turn = most_uneven_axes(units, np.sum(steps**2, axis=1))
-    shares, basis = units.absolute().whitened()
-    variance, max_df = turn.T @ design.spread_of_steps(steps, u) @ turn, design.max_df(len(turn))
-    return Level(design, axes @ turn, variance, max_df, power, shares, np.linalg.pinv(basis) @ turn)
+    sizes, (shares, basis) = np.sum(steps**2, axis=1), units.absolute().whitened()
+    leverages = Leverages(shares, np.linalg.pinv(basis), sizes, power)
+    variance, max_df = design.spread_of_steps(steps, u), design.max_df(u.shape[1])
+    return Level(design, axes, variance, max_df, leverages).turned(most_uneven_axes(units, sizes))
 
 
-def _varying(level: Level) -> tuple[Level, np.ndarray]:
-    """The level without the axes along which all its units agree exactly, and those axes."""
-    assert level.to_units is not None
-    kept = np.diag(level.variance) > NO_VARIABILITY
-    parts = level.axes[:, kept], level.variance[np.ix_(kept, kept)], level.to_units[:, kept]
-    fewer = level._replace(axes=parts[0], variance=parts[1], to_units=parts[2])
-    return fewer, level.axes[:, ~kept]
+def _comparisons(design: Design, owners: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """The span of the clusters that alone inform more directions than most do.
+
+    An effect for every cluster is just that cluster's own mean. One more, for a few, compares each
+    with the others, and cannot be told from its luck. `vectors` are the directions, by owner.
+    """
+    ranks = np.zeros(design.num_units)
+    for owner in np.unique(owners):
+        ranks[owner] = np.linalg.matrix_rank(vectors[owners == owner], tol=_ALONE**0.5)
+    has_more = ranks > (usual := np.median(ranks))
+    # Many clusters may differ in how many effects of their own are nested in them.
+    has_more &= usual == 0 or has_more.sum() <= _FEW_COMPARED
+    return orth(vectors[has_more[owners]].T, _ALONE**0.5)
 
 
 def jackknife(frame: Frame, rows: Hessians, u: np.ndarray, power: float) -> Jackknife:
@@ -126,30 +149,32 @@ def jackknife(frame: Frame, rows: Hessians, u: np.ndarray, power: float) -> Jack
     """
     design: Design | None = frame.problem.design
     levels: list[Level] = []
-    axes, is_comparison = np.eye(u.shape[1]), False
-    unmeasured = on_one_kink = of_one_cluster = axes[:, :0]
+    axes, owned = np.eye(u.shape[1]), []
+    kink = unit = alike = axes[:, :0]
     while design is not None and axes.size:
         (members, repeats), units = design.units, rows.grouped(*design.units)
         shares, basis = units.absolute().whitened()
         is_alone = shares.values > 1 - _ALONE
-        own, owners = orth(basis @ shares.vectors[is_alone].T), np.unique(shares.owners[is_alone])
-        rest = null_space(own.T)
-        if rest.size:
+        owners, vectors = shares.owners[is_alone], shares.vectors[is_alone] @ basis.T
+        owned.append((design, owners, vectors))
+        own = orth(vectors.T)
+        if (rest := null_space(own.T)).size:
             units = units.along(rest) if own.size else units
-            level, constant = _varying(_level(frame, design, axes @ rest, units, u @ rest, power))
-            levels, unmeasured = (
-                levels + [level] * bool(level.axes.size),
-                np.c_[unmeasured, constant],
-            )
-            of_one_cluster = level.axes if is_comparison else of_one_cluster
+            level = _level(frame, design, axes @ rest, units, u @ rest, power)
+            varies = np.diag(level.variance) > NO_VARIABILITY
+            alike = np.c_[alike, level.axes[:, ~varies]]
+            if varies.any():
+                levels.append(level.turned(np.eye(len(varies))[:, varies]))
+            # Where units overlap, as the items of pairs do, a direction can still vanish with one.
+            unit = np.c_[unit, axes @ rest @ units.vectors[abs(units.values - 1) < _ALONE].T]
         # Other units may pull on an axis, though none of their losses bends along it.
         pulls = np.delete(repeats * np.sum((members @ (u @ own)) ** 2, axis=1), owners)
-        on_one_kink = (
-            np.c_[on_one_kink, axes @ own] if pulls.sum() > NO_VARIABILITY else on_one_kink
-        )
-        # An effect for every cluster is just that cluster's own mean. An effect for a few compares
-        # each with the others, and cannot be told from the luck of that one cluster.
-        is_comparison = 2 * len(owners) <= design.num_units
+        if pulls.sum() > NO_VARIABILITY:
+            kink = np.c_[kink, axes @ own]
         design, axes, u = design.within, axes @ own, u @ own
         rows = rows.along(own) if design and own.size else rows
-    return Jackknife(levels, np.c_[unmeasured, axes], on_one_kink, of_one_cluster)
+    if len(owned) > 1:
+        # What one row alone informs has the noise of a row, and no luck of a cluster to hide.
+        clusters, owners, vectors = owned[0]
+        unit = _comparisons(clusters, owners, vectors - vectors @ axes @ axes.T)
+    return Jackknife(levels, np.c_[alike, axes], {"kink": kink, "unit": unit, "alike": alike})

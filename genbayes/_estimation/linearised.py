@@ -46,8 +46,9 @@ def near_bounds(problem: Minimisation, z: np.ndarray, errors: np.ndarray) -> np.
 
     A scale's loss grows without end towards 0, so its logarithm is the better coordinate.
     """
-    latents, loss = problem.target.latents, problem.target.objective(problem.at(1), prior=0)
-    bounds = np.concatenate([np.full(np.prod(x.shape, dtype=int), x.num_bounds) for x in latents])
+    loss = problem.target.objective(problem.at(1), prior=0)
+    sizes = [(x.num_bounds, x.span.stop - x.start) for x in problem.target.latents]
+    bounds = np.repeat(*np.transpose(sizes))
     bounds[_NEAR * errors < 1] = 0
     for j in np.flatnonzero(bounds):
         step = _AT_BOUND * (np.arange(len(z)) == j) * (1 if bounds[j] == 2 and z[j] > 0 else -1)
@@ -128,7 +129,8 @@ def linearised(problem: Minimisation, found: Pilot, rng: np.random.Generator) ->
         return None
     coordinates, steps = _directions(energy, z, draws, nuisance)
     # The pilot's one rate may be too high for a parameter, so its errors are taken generously.
-    bounds = near_bounds(problem, z, 2 * sd * (not nuisance.size))
+    # In a hierarchy the rate must stay as it is, which leaves no room for a quadratic.
+    bounds = np.zeros(len(z)) if nuisance.size else near_bounds(problem, z, 2 * sd)
     scale = NaturalScale(z, bounds) if bounds.any() else None
     is_smooth = smooth_curvature(loss, z, steps) is not None
     frame = Frame(problem, found.eta, z, steps, is_smooth, False, scale=scale)

@@ -23,6 +23,9 @@ _RETREAT = 1e-8
 _SETTLED, _MAX_ROUNDS = 0.1, 30
 # Above the first share of J the rows fix the rate well, and below the second hardly at all.
 _AMPLE_RESIDUAL, _LEAST_RESIDUAL = 0.5, 1 / 3
+# A coordinate with less than this share of the usual variability counts for less, because its rows
+# may all agree by chance, as for a category that is never seen.
+_LOW_RATIO = 0.25
 # A rate is tested by how firmly the rows pull back one that is this many times higher.
 _OVERSHOOT = 3
 _NO_RATE = (
@@ -68,7 +71,8 @@ def _matched(
     usable = (variability > 0) & (sensitivity > 0) & np.isfinite(sensitivity)
     ratios = np.divide(variability, sensitivity, out=np.full(target.size, np.nan), where=usable)
     shares = (sensitivity * widths**2 / len(chosen))[usable]
-    shares = np.minimum(eta * shares, 1) if eta else shares
+    if eta:
+        shares = np.minimum(eta * shares * np.minimum(eta * ratios[usable] / _LOW_RATIO, 1), 1)
     return np.sum(shares) / np.sum(shares * ratios[usable]), ratios
 
 

@@ -6,32 +6,57 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import chdtr, ndtri, stdtrit
 
+from genbayes._estimation.freedom import most_uneven_axes
 from genbayes._estimation.godambe import Godambe
-from genbayes._estimation.jackknife import NO_VARIABILITY
+from genbayes._estimation.jackknife import NO_VARIABILITY, Level
+from genbayes._estimation.leverage import Frame
 from genbayes._model.target import some_of
-from genbayes._sampling.search.whitening import on_spectrum
+from genbayes._sampling.search.whitening import on_spectrum, secant_curvature
 
-# With this share of an axis's precision or more, the prior counts in full as tying it to others.
-_TIED_SHARE = 0.05
-# The most degrees of freedom that an axis borrows from the others. One that would borrow twice
-# its own gets their variance alone, so in a large hierarchy that is a group of 30 rows or fewer.
-_MOST_BORROWED, _LEAST_OWN_WEIGHT = 60, 1 / 3
+# A prior with this much precision, beside the loss's 1, ties a direction to the others.
+_TIED = 0.02
+# Tied axes are pooled if they outnumber an axis's df twice over, and it has no more than this.
+_MOST_POOLED_DF = 30
 # The chance that any axis which is like the others is taken to differ from them.
 _FALSE_ALARMS = 0.05
 # In standard errors: the step over which the prior's curvature is measured.
 _PRIOR_STEP = 0.01
+# Beside a bound, the long tail of a t with fewer df than this would only push the estimate away.
+_LEAST_DF_AT_BOUND = 4
+
+_DOUBTS = {
+    "kink": (
+        "The estimate of {names} rests on one kink of the loss, as for a quantile with hardly any "
+        "rows beyond it, so its sampling spread is unknown, and may be far wider than is shown. "
+        "Use a quantile nearer the middle, or a smooth loss such as gb.losses.Expectile."
+    ),
+    "unit": (
+        "One {unit} alone informs {names}, so the data cannot tell it from the luck of that "
+        "{unit}, and its interval may be far too narrow. Define the parameter so that several "
+        "inform it, or give every {unit} a random effect of the same kind, with a prior."
+    ),
+    "alike": (
+        "The rows that inform {names} all agree exactly, so they show no sampling spread, and its "
+        "width is borrowed from the other parameters. Merge that level with another."
+    ),
+}
+_COARSE = (
+    "Many rows are tied at the estimate, and the next value is further off than its standard "
+    "error, so it moves in jumps that no interval describes well. Add uniform noise of one step's "
+    "width to the response, or use a smooth loss or a likelihood."
+)
 
 
 class Widened(NamedTuple):
     """The `variance` along orthonormal `axes` of a frame.
 
-    `weights` says how far each axis rests on its own estimate, and not on the shared rate.
-    `is_within` flags those that only the rows within one cluster measure.
+    An axis `is_measured` unless it has only the shared rate, and `is_within` if the rows within
+    one cluster measure it.
     """
 
     axes: np.ndarray
     variance: np.ndarray
-    weights: np.ndarray
+    is_measured: np.ndarray
     is_within: np.ndarray
 
 
@@ -46,75 +71,64 @@ def full_rank(variance: np.ndarray) -> np.ndarray:
     return correlation * sds / np.outer(*[np.sqrt(np.diag(correlation))] * 2)
 
 
-@np.errstate(all="ignore")
-def _prior_shares(information: Godambe, axes: np.ndarray) -> np.ndarray:
-    """The prior's share of the posterior's precision along each axis."""
-    frame = information.frame
-    prior, steps = frame.problem.target.objective(frame.problem.at(0)), frame.basis @ axes
-    bends = [(prior(frame.z + s)[1] - prior(frame.z - s)[1]) @ s for s in _PRIOR_STEP * steps.T]
-    return 1 - 1 / (1 + np.maximum(np.nan_to_num(bends, nan=np.inf), 0) / (2 * _PRIOR_STEP**2))
+def _parted_by_prior(frame: Frame, level: Level) -> tuple[Level, np.ndarray]:
+    """The level on axes that the prior either ties together or leaves free, and which are tied."""
+    prior = frame.problem.target.objective(frame.problem.at(0))
+    curvature = secant_curvature(prior, frame.z, _PRIOR_STEP * frame.basis @ level.axes)
+    values, turn = np.linalg.eigh(np.nan_to_num(curvature, posinf=0, neginf=0))
+    is_tied = values > _TIED * _PRIOR_STEP**2
+    if level.leverages is None or is_tied.sum() < 3:
+        return level, np.zeros(len(values), bool)
+    if is_tied.all():
+        return level, is_tied
+    shares, to_shares, sizes, _ = level.leverages
+    for part in (is_tied, ~is_tied):
+        turn[:, part] @= most_uneven_axes(shares.along(to_shares @ turn[:, part]), sizes)
+    return level.turned(turn), is_tied
 
 
-def widened(information: Godambe, level: float, shared: float | None = None) -> Widened:
-    """The variance whose normal intervals at `level` are as long as the jackknife's t intervals.
+def _widened_level(frame: Frame, level: Level, probability: float) -> Widened:
+    """One level's variance, widened axis by axis, or else pooled.
 
     Where a prior ties many axes together, as in a hierarchy, noise in one's variance would mislead
-    the others. So each borrows from the `shared` variance, unless it plainly differs (Smyth 2004).
+    the others. So those with few df get their mean variance, unless they plainly differ from it.
     """
-    levels, unmeasured = information.found.levels, information.found.unmeasured
-    axes, (bias, df) = np.hstack([one.axes for one in levels]), np.hstack(information.spectra)
-    variance = block_diag(*(one.variance for one in levels)) / np.sqrt(np.outer(bias, bias))
-    ties = np.minimum(_prior_shares(information, axes) / _TIED_SHARE, 1)
-    borrowed = np.minimum(ties * (ties.sum() - ties), _MOST_BORROWED)
-    if shared is None:
-        shared = information.shared
-        if borrowed.max() > 1:
-            shared = float(np.average(np.diag(variance), weights=borrowed))
+    is_tied = np.zeros(len(level.variance), bool)
+    # Between clusters, covariates differ too much in their noise to be pooled without need.
+    if level.design.within is None or not frame.is_at_minimum:
+        level, is_tied = _parted_by_prior(frame, level)
+    bias, df = level.bias_and_df(np.eye(len(is_tied)))
+    variance = level.variance / np.sqrt(np.outer(bias, bias))
+    is_pooled = is_tied & (df <= min((is_tied.sum() - 1) / 2, _MOST_POOLED_DF))
+    # Round a pilot, the frame's own rate is the shared one.
+    shared = np.diag(variance)[is_pooled].mean() if frame.is_at_minimum and is_pooled.any() else 1.0
     below = chdtr(df, df * np.diag(variance) / shared)
-    borrowed *= np.minimum(2 * np.minimum(below, 1 - below) * len(df) / _FALSE_ALARMS, 1)
-    weights = df / (df + borrowed)
-    weights[weights < _LEAST_OWN_WEIGHT] = 0
-    variance = variance * np.sqrt(np.outer(weights, weights)) + np.diag(shared * (1 - weights))
-    tail = (1 + level) / 2
-    factors = np.where(weights > 0, stdtrit(df + borrowed, tail) / ndtri(tail), 1)
-    variance, rest = full_rank(variance * np.outer(factors, factors)), unmeasured.shape[1]
-    design = information.frame.problem.design
-    is_within = np.repeat(
-        [one.design is not design for one in levels], [len(one.variance) for one in levels]
-    )
-    return Widened(
-        np.c_[axes, unmeasured],
-        block_diag(variance, shared * np.eye(rest)),
-        np.pad(weights, (0, rest)),
-        np.pad(is_within, (0, rest)),
-    )
+    is_pooled &= 2 * np.minimum(below, 1 - below) > _FALSE_ALARMS / len(df)
+
+    tail = (1 + probability) / 2
+    df = df if frame.scale is None else np.maximum(df, _LEAST_DF_AT_BOUND)
+    factors = np.where(is_pooled, 0, stdtrit(df, tail) / ndtri(tail))
+    variance = full_rank(variance * np.outer(factors, factors) + np.diag(shared * is_pooled))
+    is_within = np.full(len(df), level.design is not frame.problem.design)
+    return Widened(level.axes, variance, ~is_pooled, is_within)
+
+
+def widened(information: Godambe, probability: float) -> Widened:
+    """The variance whose normal intervals of this probability are the jackknife's t intervals."""
+    frame, rest = information.frame, information.found.unmeasured
+    shared, no = information.shared if frame.is_at_minimum else 1.0, np.zeros(rest.shape[1], bool)
+    parts = [_widened_level(frame, level, probability) for level in information.found.levels]
+    axes, variances, *flags = zip(*parts, (rest, shared * np.eye(len(no)), no, no), strict=True)
+    return Widened(np.hstack(axes), block_diag(*variances), *map(np.concatenate, flags))
 
 
 def doubts(information: Godambe) -> tuple[str, ...]:
     """Notices for the parameters whose standard error may be far too small."""
-    found, notices = information.found, []
-    if found.on_one_kink.size:
-        notices.append(
-            f"The estimate of {_named(information, found.on_one_kink)} rests on one kink of the "
-            "loss, as for a quantile with hardly any rows beyond it, so its sampling spread is "
-            "unknown, and may be far wider than is shown. Use a quantile nearer the middle, or a "
-            "smooth loss such as gb.losses.Expectile."
-        )
-    if found.of_one_cluster.size:
-        notices.append(
-            f"One cluster alone informs {_named(information, found.of_one_cluster)}, so the data "
-            "cannot tell it from the luck of that cluster. Its interval allows only for the noise "
-            "of the rows within, and may be far too narrow. Give every cluster a random effect "
-            "with a prior, or define the parameter so that several clusters inform it."
-        )
-    if information.frame.is_coarse:
-        notices.append(
-            "Many rows are tied at the estimate, and the next value is further off than its "
-            "standard error, so it moves in jumps that no interval describes well. Add uniform "
-            "noise of one step's width to the response, or use a smooth loss or a likelihood."
-        )
-    return tuple(notices)
-
-
-def _named(information: Godambe, axes: np.ndarray) -> str:
-    return some_of(information.names_along(axes)) or "a combination of the parameters"
+    frame, notices = information.frame, []
+    for reason, axes in information.found.doubts.items():
+        # In a hierarchy, a group whose rows agree is nothing strange.
+        if axes.size and (frame.is_at_minimum or reason != "alike"):
+            names = some_of(information.names_along(axes)) or "a combination of the parameters"
+            unit = frame.problem.design.unit.removesuffix("s")
+            notices.append(_DOUBTS[reason].format(names=names, unit=unit))
+    return (*notices, *[_COARSE] * frame.is_coarse)

@@ -68,6 +68,13 @@ class NaturalScale(NamedTuple):
         damping = 1 + growth * (self.num_bounds == 2) * (1 + xp.tanh(self.centre / 2)) / 2
         return xp.where(is_bounded, growth / damping, z - self.centre), (1 + growth) / damping**2
 
+    def beyond(self, offset: np.ndarray) -> np.ndarray:
+        """How far each entry of an offset lies past a bound. It is negative within them."""
+        share = (self.num_bounds == 2) * (1 + np.tanh(self.centre / 2)) / 2
+        with np.errstate(divide="ignore"):
+            past = np.maximum(-offset - 1 / (1 - share), offset - 1 / share)
+        return np.where(self.num_bounds > 0, past, -np.inf)
+
 
 class BoundedAdjustment(NamedTuple):
     """A quadratic on the natural scale, which adds the curvature that a low rate leaves out.

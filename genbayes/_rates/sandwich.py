@@ -1,13 +1,13 @@
 """A posterior whose covariance is the sandwich covariance of the estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 
 from genbayes._estimation.godambe import MATRIX_DIMS, NOTABLE_SHARE, Godambe
 from genbayes._estimation.identification import identification_of
-from genbayes._estimation.linearised import linearised, near_bounds
+from genbayes._estimation.linearised import Linearised, linearised, near_bounds
 from genbayes._estimation.pilot import Pilot, minimum_or_pilot, pilot
 from genbayes._estimation.problem import Problem
 from genbayes._estimation.widening import Widened, doubts, widened
@@ -17,6 +17,8 @@ from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum
 from genbayes._scoring.settings import check_level
 
+# In standard errors. If the truth is on a bound, one estimate in 160 lies further past it.
+_FAR_PAST = 2.5
 _SOURCES = np.array(["its own", "rows within clusters", "the shared rate"])
 _SEVERAL_MODES = (
     "The posterior has several modes that hold mass, and Sandwich describes only the best. "
@@ -35,7 +37,8 @@ class Sandwich(Selector):
     clusters inform as a t interval would. The prior is untouched.
 
     A direction that the rows cannot measure, such as a small group's effect in a hierarchy, gets
-    η₀ alone. The printed fit names such parameters.
+    η₀ alone. The printed fit names such parameters. Where L has no useful minimum, a pilot
+    posterior gives θ̂ and η₀; and near a bound, a quadratic is added to L in place of the map A.
 
     Parameters
     ----------
@@ -110,7 +113,7 @@ def _sds(basis: np.ndarray, wide: Widened) -> np.ndarray:
 
 def _sources(basis: np.ndarray, wide: Widened, variances: np.ndarray) -> tuple[str, np.ndarray]:
     """What sets each parameter's width, given its variance at the frame's rate."""
-    shares = (basis**2 @ np.c_[wide.weights * ~wide.is_within, wide.weights]).T / variances
+    shares = (basis**2 @ np.c_[wide.is_measured & ~wide.is_within, wide.is_measured]).T / variances
     return "parameter", _SOURCES[np.sum(shares < 1 - NOTABLE_SHARE, axis=0)]
 
 
@@ -127,7 +130,9 @@ def _affine(
 
 
 def _at_minimum(information: Godambe, wide: Widened, notices: tuple[str, ...]) -> Choice:
-    frame, eta, evidence = information.frame, information.eta, information.evidence()
+    frame, evidence = information.frame, information.evidence()
+    # At a higher rate the loss is read nearer its minimum, where it is more nearly quadratic.
+    eta = information.eta * frame.problem.design.caution
     basis, ratio = frame.basis @ wide.axes, eta / frame.eta
     inner = on_spectrum(lambda values: (ratio * values) ** -0.5, wide.variance)
     adjustment, matrix = _affine(frame.z, inner, basis, inverse_of(basis))
@@ -136,6 +141,25 @@ def _at_minimum(information: Godambe, wide: Widened, notices: tuple[str, ...]) -
     evidence["width_from"] = _sources(basis, wide, variances)
     evidence["adjustment"] = MATRIX_DIMS, matrix
     return Choice(eta, evidence, notices, adjustment)
+
+
+def _beside_bounds(line: Linearised, wide: Widened, plain: Choice) -> Choice:
+    """A rate that suits the widest direction, and a quadratic that narrows the others."""
+    frame, evidence = line.information.frame, plain.evidence
+    basis, coordinates = frame.basis @ wide.axes, wide.axes.T @ line.coordinates
+    widest, variances = np.linalg.eigvalsh(wide.variance)[-1], np.sum(basis**2, axis=1)
+    estimate, errors = frame.basis @ line.step, _sds(basis, wide)
+    assert frame.scale is not None
+    # An estimate far past a bound is a long extrapolation, as for a category that is never seen.
+    if np.any(frame.scale.beyond(estimate) > _FAR_PAST * errors):
+        return replace(plain, eta=plain.eta / max(widest, 1))
+    inner = on_spectrum(lambda values: (widest / values) ** 0.5, wide.variance)
+    root = on_spectrum(lambda values: abs(1 / values - 1 / widest) ** 0.5, wide.variance)
+    evidence["widening"] = "parameter", errors / np.sqrt(variances * widest)
+    evidence["width_from"] = _sources(basis, wide, variances)
+    matrix = basis @ inner @ coordinates
+    bounded = BoundedAdjustment(frame.scale, estimate, root @ coordinates, matrix)
+    return replace(plain, eta=plain.eta / widest, adjustment=bounded)
 
 
 def _round_pilot(problem: Problem, found: Pilot, level: float, rng: np.random.Generator) -> Choice:
@@ -147,22 +171,16 @@ def _round_pilot(problem: Problem, found: Pilot, level: float, rng: np.random.Ge
     if (line := linearised(problem, found, rng)) is None:
         return Choice(eta, evidence, near=found.draws.warm_start)
     frame, notices = line.information.frame, doubts(line.information)
-    wide = widened(line.information, level, 1.0 if frame.scale is None else None)
+    wide = widened(line.information, level)
     basis, coordinates = frame.basis @ wide.axes, wide.axes.T @ line.coordinates
 
     if frame.scale is not None:
-        # The rate suits the widest direction, and a quadratic narrows the others.
-        widest, variances = np.linalg.eigvalsh(wide.variance)[-1], np.sum(basis**2, axis=1)
-        inner = on_spectrum(lambda values: (widest / values) ** 0.5, wide.variance)
-        root = on_spectrum(lambda values: abs(1 / values - 1 / widest) ** 0.5, wide.variance)
-        estimate, matrix = frame.basis @ line.step, basis @ inner @ coordinates
-        evidence["widening"] = "parameter", _sds(basis, wide) / np.sqrt(variances * widest)
-        evidence["width_from"] = _sources(basis, wide, variances)
-        bounded = BoundedAdjustment(frame.scale, estimate, root @ coordinates, matrix)
-        return Choice(eta / widest, evidence, notices, bounded, found.draws.warm_start)
+        return _beside_bounds(
+            line, wide, Choice(eta, evidence, notices, near=found.draws.warm_start)
+        )
 
     evidence["width_from"] = _sources(basis, wide, draws.var(0))
-    if not (own := wide.weights > 0).any():
+    if not (own := wide.is_measured).any():
         return Choice(eta, evidence, notices, near=found.draws.warm_start)
     inner = on_spectrum(lambda values: values**-0.5, wide.variance[np.ix_(own, own)])
     centre = frame.z + basis[:, own] @ (line.step @ wide.axes)[own]

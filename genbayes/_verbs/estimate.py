@@ -14,7 +14,7 @@ from genbayes._estimation.identification import MAX_CALIBRATED_PARAMETERS, ident
 from genbayes._estimation.jackknife import POWERS
 from genbayes._estimation.minimum import fine_step
 from genbayes._estimation.widening import doubts, full_rank
-from genbayes._model.target import entry_names
+from genbayes._model.target import entry_names, some_of
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.search.whitening import inverse_of
 from genbayes._sampling.seeds import seed_of
@@ -81,6 +81,13 @@ def _errors(information: Godambe, slopes: np.ndarray) -> np.ndarray:
     return np.reshape([error, error, np.full(len(error), least)], (3, *slopes.shape[1:]))
 
 
+def _borrowed(information: Godambe) -> tuple[str, ...]:
+    """A notice for the parameters of which the data hold no replicate."""
+    if not (names := information.names_along(information.found.unmeasured)):
+        return ()
+    return (f"With no replicate, the error of {some_of(names)} assumes the other rows' noise.",)
+
+
 @numerics()
 def estimate(
     model: Callable[..., Any],
@@ -143,6 +150,6 @@ def estimate(
         df={name: found[2] for name, found in errors.items()},
         godambe=inverse.T @ np.linalg.inv(full_rank(information.variance)) @ inverse,
         names=target.names,
-        notices=doubts(information),
+        notices=doubts(information) + _borrowed(information),
         _unbiased_errors={name: found[1] for name, found in errors.items()},
     )

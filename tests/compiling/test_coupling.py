@@ -163,7 +163,8 @@ def test_calibration_and_loo_refuse_them_and_a_fixed_rate_fits(site):
     result = fit(model, X, Y, eta=1, **options)
     with pytest.raises(ValueError, match="'y' reads other rows"):
         gb.loo(result)
-    assert not result.notices
-    assert "widths could not be checked" in str(result)
+    (notice,) = result.notices
+    assert "widths could not be checked" in notice
+    assert "sound" not in str(result)
     with pytest.raises(ValueError, match="read each other"):
         gb.plots.width(result)
