@@ -3,7 +3,6 @@
 The model has a horseshoe prior on the 105 couplings of 15 binary items, and 500 rows.
 """
 
-import argparse
 from itertools import combinations, product
 
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from scipy.special import softmax
 
 import genbayes as gb
 from benchmarks.processes import fresh, timed
-
-RATES = {"eta=0.5": 0.5, "Sandwich": gb.Sandwich()}
 
 
 def pairs_of(items):
@@ -46,20 +43,14 @@ def chain_of_items(items, rows):
     return np.random.default_rng(0).choice(states, rows, p=chances), coupling
 
 
-def measure(rate, items):
-    """The seconds that a fit and its printout take, and its count of notices."""
-    spins, _ = chain_of_items(items, 500)
-    fitting, fit = timed(gb.fit, sparse_couplings, spins, eta=RATES[rate], progress_bar=False)
-    printing, _ = timed(str, fit)
-    return fitting + printing, len(fit.notices)
+def measure(eta):
+    """The seconds that a cold fit and its printout take, and its rate."""
+    spins, _ = chain_of_items(15, 500)
+    fitting, fit = timed(gb.fit, sparse_couplings, spins, eta=eta, progress_bar=False)
+    return fitting + timed(str, fit)[0], fit.eta
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--items", type=int, default=15)
-    items, fixed = parser.parse_args().items, None
-    print("| rate | seconds | times a fixed eta | notices |\n|---|---|---|---|")
-    for rate in RATES:
-        seconds, notices = fresh(measure, rate, items)
-        fixed = fixed or seconds
-        print(f"| {rate} | {seconds:.0f} | {seconds / fixed:.1f} | {notices} |", flush=True)
+    calibrated, eta = fresh(measure, gb.Sandwich())
+    print(f"Sandwich: {calibrated:.0f} s", flush=True)
+    print(f"The same rate, {eta:.2f}, fixed: {fresh(measure, eta)[0]:.0f} s")

@@ -30,14 +30,13 @@ class Godambe:
     found: Jackknife
 
     @cached_property
-    def spectra(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The bias and the degrees of freedom along each axis of each level."""
-        return [level.bias_and_df(np.eye(len(level.variance))) for level in self.found.levels]
-
-    @property
     def shared(self) -> float:
-        """The variance of a typical axis, which stands in where the data hold no replicate."""
-        return float(np.mean(np.diag(self.found.levels[-1].variance) / self.spectra[-1][0]))
+        """The variance of a typical axis, if it is needed for those that have no replicate."""
+        if not self.found.unmeasured.size:
+            return 0.0
+        level = self.found.levels[-1]
+        bias, _ = level.bias_and_df(np.eye(len(level.variance)))
+        return float(np.mean(np.diag(level.variance) / bias))
 
     @cached_property
     def variance(self) -> np.ndarray:

@@ -63,6 +63,14 @@ class Level(NamedTuple):
         bias, df = bias_and_df(shares, power, c / np.linalg.norm(c, axis=0), self.design.stretches)
         return bias, np.minimum(df, self.max_df)
 
+    @property
+    def group_sizes(self) -> np.ndarray:
+        """One over the mean leverage of the units that inform each axis: a group's size."""
+        if self.leverages is None:
+            return np.full(len(self.variance), np.inf)
+        shares, c = self.leverages[:2]
+        return np.sum(c**2, axis=0) / np.sum(c * (shares.total(shares.values**2) @ c), axis=0)
+
     def turned(self, turn: np.ndarray) -> "Level":
         """The same level along other orthonormal axes, which the columns of `turn` give."""
         leverages = self.leverages and self.leverages._replace(

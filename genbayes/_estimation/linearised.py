@@ -29,7 +29,8 @@ _AT_BOUND = 30
 _SAME = 1e-6
 # Two standard errors from its minimum a quadratic rises by 2 nats. Under this share, it is flat.
 _LEAST_RISE = 0.1
-_DRAWS = 10
+# The gradients are compared at up to this many draws, and at fewer past this many entries in all.
+_DRAWS, _ENTRIES = 10, 10_000_000
 
 
 class Linearised(NamedTuple):
@@ -112,7 +113,8 @@ def _has_minimum(loss: Objective, z: np.ndarray, axis: np.ndarray, step: float) 
 
 def _unshrinking(frame: Frame, coordinates: np.ndarray, found: Pilot) -> float:
     """How much more the gradients vary over draws of the nuisance than at its fitted centre."""
-    design, offsets = frame.problem.design, evenly_spaced(found.draws, _DRAWS) - frame.z
+    count = int(np.clip(_ENTRIES / frame.gradients.size, 2, _DRAWS))
+    design, offsets = frame.problem.design, evenly_spaced(found.draws, count) - frame.z
     points = frame.z + np.vstack([0 * frame.z, offsets - offsets @ coordinates.T @ frame.basis.T])
     sums = (design.contributions(replace(frame, z=z).gradients) for z in points)
     sizes = [np.sum(repeats @ u**2) for u, repeats in sums]

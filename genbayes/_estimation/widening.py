@@ -15,8 +15,8 @@ from genbayes._sampling.search.whitening import on_spectrum, secant_curvature
 
 # A prior with this much precision, beside the loss's 1, ties a direction to the others.
 _TIED = 0.02
-# Tied axes are pooled if they outnumber an axis's df twice over, and it has no more than this.
-_MOST_POOLED_DF = 30
+# Tied axes are pooled if they are twice as many as the rows in each one's group, up to this size.
+_MOST_POOLED_ROWS = 30
 # The chance that any axis which is like the others is taken to differ from them.
 _FALSE_ALARMS = 0.05
 # In standard errors: the step over which the prior's curvature is measured.
@@ -91,7 +91,7 @@ def _widened_level(frame: Frame, level: Level, probability: float) -> Widened:
     """One level's variance, widened axis by axis, or else pooled.
 
     Where a prior ties many axes together, as in a hierarchy, noise in one's variance would mislead
-    the others. So those with few df get their mean variance, unless they plainly differ from it.
+    the others. So small groups get their mean variance, unless they plainly differ from it.
     """
     is_tied = np.zeros(len(level.variance), bool)
     # Between clusters, covariates differ too much in their noise to be pooled without need.
@@ -99,7 +99,7 @@ def _widened_level(frame: Frame, level: Level, probability: float) -> Widened:
         level, is_tied = _parted_by_prior(frame, level)
     bias, df = level.bias_and_df(np.eye(len(is_tied)))
     variance = level.variance / np.sqrt(np.outer(bias, bias))
-    is_pooled = is_tied & (df <= min((is_tied.sum() - 1) / 2, _MOST_POOLED_DF))
+    is_pooled = is_tied & (level.group_sizes - 1 < min(is_tied.sum() / 2, _MOST_POOLED_ROWS))
     # Round a pilot, the frame's own rate is the shared one.
     shared = np.diag(variance)[is_pooled].mean() if frame.is_at_minimum and is_pooled.any() else 1.0
     below = chdtr(df, df * np.diag(variance) / shared)
@@ -116,7 +116,8 @@ def _widened_level(frame: Frame, level: Level, probability: float) -> Widened:
 def widened(information: Godambe, probability: float) -> Widened:
     """The variance whose normal intervals of this probability are the jackknife's t intervals."""
     frame, rest = information.frame, information.found.unmeasured
-    shared, no = information.shared if frame.is_at_minimum else 1.0, np.zeros(rest.shape[1], bool)
+    shared = information.shared if frame.is_at_minimum else 1.0
+    no = np.zeros(rest.shape[1], bool)
     parts = [_widened_level(frame, level, probability) for level in information.found.levels]
     axes, variances, *flags = zip(*parts, (rest, shared * np.eye(len(no)), no, no), strict=True)
     return Widened(np.hstack(axes), block_diag(*variances), *map(np.concatenate, flags))

@@ -77,7 +77,7 @@ def _errors(information: Godambe, slopes: np.ndarray) -> np.ndarray:
         return np.reshape(information.errors(c), (3, *slopes.shape[1:]))
     # Each entry's df costs a pass over the rows, so a vast site takes the least of any direction.
     error = np.sqrt(np.sum(c * (information.variance @ c), axis=0))
-    least = min(df.min() for _, df in information.spectra)
+    least = min(information.errors(level.axes)[2].min() for level in information.found.levels)
     return np.reshape([error, error, np.full(len(error), least)], (3, *slopes.shape[1:]))
 
 

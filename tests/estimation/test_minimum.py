@@ -60,7 +60,7 @@ class Recoded:
 def assert_estimate_follows(case, loss):
     found = gb.estimate(regression, *case.data, loss)
     if loss is SQUARED:
-        covariance = sm.OLS(*case.plain[::-1]).fit(cov_type="HC1").cov_params()
+        covariance = sm.OLS(*case.plain[::-1]).fit(cov_type="HC3").cov_params()
     else:
         covariance = np.linalg.inv(gb.estimate(regression, *case.plain, loss).godambe)
     errors, exact = case.errors(covariance), case.recode(exact_minimum(loss, *case.plain))
@@ -116,7 +116,7 @@ def test_the_posterior_at_a_fixed_rate(case):
 def test_the_calibrated_posterior(case):
     case = Recoded(0, *AWKWARD[case])
     result = fit(regression, *case.data, eta=gb.Sandwich(), model_kwargs=VAGUE)
-    plain = sm.OLS(*case.plain[::-1]).fit(cov_type="HC1")
+    plain = sm.OLS(*case.plain[::-1]).fit(cov_type="HC3")
     exact = case.recode(plain.params), case.errors(plain.cov_params())
     assert_whitened_moments(case.less_offset(draws_of(result, "beta")), *exact)
     assert not result.notices

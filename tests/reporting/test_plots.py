@@ -91,10 +91,11 @@ def test_influence_is_the_conjugate_shift_and_skips_masked_rows(conjugate):
 def test_width_is_the_conjugate_ratio(conjugate):
     fit, y = conjugate.fit(0.5), conjugate.y[conjugate.kept]
     ratio = gb.plots.width(fit).axes[0].collections[-1].get_offsets()[0, 0]
-    mean, sd = conjugate.moments(0.5)
-    exact = sd**2 * (0.5**2 * len(y) * y.var(ddof=1) + conjugate.prior_precision)
-    theta = fit.get_samples(True)["theta"][:, ::2]
-    assert_within_mcse(ratio**2, exact, exact * mcse_of_mean(((theta - mean) / sd) ** 2))
+    sd = conjugate.moments(0.5)[1]
+    sampling = sd**2 * 0.5**2 * len(y) * y.var(ddof=1)
+    # The sampling variance comes from at least 32 refits.
+    exact, error = sampling + sd**2 * conjugate.prior_precision, sampling * np.sqrt(2 / 32)
+    assert_within_mcse(ratio**2, exact, error)
 
 
 def test_predictive_check_simulates_the_unmasked_rows(conjugate):

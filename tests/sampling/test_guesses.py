@@ -72,7 +72,7 @@ def test_a_basin_is_found_however_narrow_or_wide(unit):
 
     y = contaminated(50)
     plain, found = (gb.estimate(model, u * y, np.full(500, 2.0 * u)).summary() for u in (1, unit))
-    np.testing.assert_allclose(found / unit, plain, rtol=1e-4)
+    np.testing.assert_allclose(found / [unit, unit, 1, unit, unit], plain, rtol=1e-4)
 
 
 def test_a_selector_calibrates_the_right_minimum():
@@ -233,4 +233,4 @@ def test_flat_priors_leave_a_robust_scale_free_of_its_units():
 
     y = np.random.default_rng(0).normal(30, 5, 60)
     small, large = (gb.estimate(model, unit * y).summary() for unit in (1, 1e5))
-    np.testing.assert_allclose(large, 1e5 * small, rtol=1e-3)
+    np.testing.assert_allclose(large, small * [1e5, 1e5, 1, 1e5, 1e5], rtol=1e-3)

@@ -111,9 +111,10 @@ def test_fit_and_loo(case):
 
 
 def test_estimate_and_calibration(case):
-    weights, count = case.copies * case.scale, case.copies.sum()
+    weights = case.copies * case.scale
     mean = weights @ case.y / weights.sum()
-    variability = case.copies @ (case.scale * (case.y - mean)) ** 2 * count / (count - 1)
+    leverage = case.scale / weights.sum()
+    variability = case.copies @ (case.scale * (case.y - mean) / (1 - leverage)) ** 2
     found = gb.estimate(case.model, **case.options)
     assert found.params["theta"] == pytest.approx(mean)
     assert found.std_errors["theta"] == pytest.approx(variability**0.5 / weights.sum(), rel=1e-4)
