@@ -142,7 +142,10 @@ def _refuse(problem: Minimisation, z: np.ndarray, is_blurred: np.ndarray) -> NoR
     loss = _loss_at(problem, 1)
     if (beyond := undefined_below(loss, z)) is not None:
         reason = describe_undefined(problem.target, beyond)
-        raise refusals.NoEstimate(f"The search for a minimum was stopped. {reason}")
+        raise refusals.NoEstimate(
+            f"The search for a minimum was stopped. {reason} Such priors may leave the minimum on "
+            "their bound, with no standard error, so use them in gb.fit with a fixed eta."
+        )
     # Rounding also ends a descent towards infinity, but then the loss is no higher further on.
     if is_blurred.any() and not loss(2 * z)[0] <= loss(z)[0]:
         # A rate can also rise without end because the minimum rests on the kink of a single row.

@@ -23,6 +23,7 @@ from scipy import sparse
 
 import genbayes as gb
 from genbayes import families, rules
+from tests.advice.following import assert_cured, brief, cases, says
 from tests.models import fit, prequential, toy
 
 pytestmark = pytest.mark.slow
@@ -33,15 +34,6 @@ COUNTS = RNG.poisson(3, 40)
 GROUPS = np.arange(40) % 2
 GAP = np.where(np.arange(40) == 3, np.nan, 1.0)
 SQUARED, HYVARINEN = gb.losses.Squared(), rules.Hyvarinen()
-brief = partial(fit, num_chains=1, num_warmup=100, num_samples=100)
-
-
-def cases(table):
-    return pytest.mark.parametrize("case", table.values(), ids=table)
-
-
-def says(result, words):
-    return any(re.search(words, notice) for notice in result.notices)
 
 
 # Notices.
@@ -533,23 +525,9 @@ REFUSALS = {
 }
 
 
-def numbers_in(result):
-    if isinstance(result, gb.Fit):
-        return result.get_samples()
-    if isinstance(result, dict | pd.DataFrame):
-        return dict(result)
-    return {"losses": result.pointwise} if hasattr(result, "pointwise") else result.params
-
-
 @cases(REFUSALS)
 def test_the_advice_of_a_refusal_gives_a_result(case):
-    call, words, *cures = case
-    with pytest.raises((TypeError, ValueError), match=words):
-        call()
-    for cure in cures:
-        numbers = numbers_in(call(**cure))
-        assert numbers
-        assert all(np.isfinite(values).all() for values in numbers.values())
+    assert_cured(*case)
 
 
 def test_the_advice_for_a_loaded_fit_works(tmp_path):
