@@ -37,12 +37,15 @@ class Leverages(NamedTuple):
 
     `shares` are the units' Hessians, made positive, in coordinates where they sum to the identity.
     `to_shares` turns a level's axes into those, and `sizes` are the squares of the units' steps.
+    The variance `is_biased` upwards if each unit's gradient varies with its own curvature. That of
+    a single row of a kinked loss does not, because the row is either on a kink or off it.
     """
 
     shares: Hessians
     to_shares: np.ndarray
     sizes: np.ndarray
     power: float
+    is_biased: bool
 
 
 class Level(NamedTuple):
@@ -58,10 +61,10 @@ class Level(NamedTuple):
         """The variance's expectation over the truth, and its df, for each column on `axes`."""
         if self.leverages is None:
             return np.ones(c.shape[1]), np.full(c.shape[1], self.max_df)
-        shares, to_shares, _, power = self.leverages
+        shares, to_shares, _, power, is_biased = self.leverages
         c = to_shares @ np.where(c.any(0), c, 1)
         bias, df = bias_and_df(shares, power, c / np.linalg.norm(c, axis=0), self.design.stretches)
-        return bias, np.minimum(df, self.max_df)
+        return bias if is_biased else np.ones(len(bias)), np.minimum(df, self.max_df)
 
     @property
     def group_sizes(self) -> np.ndarray:
@@ -130,7 +133,8 @@ def _level(
         for unit in _to_refit(units):
             steps[unit] = _refit(frame, design, unit, axes, steps[unit])
     sizes, (shares, basis) = np.sum(steps**2, axis=1), units.absolute().whitened()
-    leverages = Leverages(shares, np.linalg.pinv(basis), sizes, power)
+    is_biased = frame.is_smooth or design.within is not None
+    leverages = Leverages(shares, np.linalg.pinv(basis), sizes, power, is_biased)
     variance, max_df = design.spread_of_steps(steps, u), design.max_df(u.shape[1])
     return Level(design, axes, variance, max_df, leverages).turned(most_uneven_axes(units, sizes))
 

@@ -81,7 +81,7 @@ def _parted_by_prior(frame: Frame, level: Level) -> tuple[Level, np.ndarray]:
         return level, np.zeros(len(values), bool)
     if is_tied.all():
         return level, is_tied
-    shares, to_shares, sizes, _ = level.leverages
+    shares, to_shares, sizes, *_ = level.leverages
     for part in (is_tied, ~is_tied):
         turn[:, part] @= most_uneven_axes(shares.along(to_shares @ turn[:, part]), sizes)
     return level.turned(turn), is_tied
