@@ -98,12 +98,19 @@ def test_the_advice_of_a_refusal_gives_a_result(case):
 
 
 def test_the_advice_on_one_kink_removes_the_notice():
-    # The 0.9 quantile of a level with five rows is the greatest of them.
-    X, y = np.eye(2)[1 * (np.arange(40) < 5)], np.r_[0, 1, 2, 3, 30, Y[5:]]
-    estimate = partial(gb.estimate, regression, X, y)
-    assert says(estimate(gb.losses.Pinball(0.9)), "one kink.*nearer the middle.*Expectile")
-    for loss in (MEDIAN, gb.losses.Expectile(0.9)):
-        assert not says(estimate(loss), "one kink|no replicate")
+    # The 0.9 quantile of a level with five rows is the greatest of them. Rounding decides on which
+    # side of its kink the search ends, and from one side the error reaches the other four.
+    X, noticed = np.eye(2)[1 * (np.arange(40) < 5)], 0
+    for noise in np.random.default_rng(0).normal(size=(10, 35)):
+        estimate = partial(gb.estimate, regression, X, np.r_[0, 1, 2, 3, 30, noise])
+        found = estimate(gb.losses.Pinball(0.9))
+        if says(found, "one kink.*nearer the middle.*Expectile"):
+            noticed += 1
+            for loss in (MEDIAN, gb.losses.Expectile(0.9)):
+                assert not says(estimate(loss), "one kink|no replicate")
+        else:
+            assert found.summary().loc["beta[1]", "2.5%"] < 3
+    assert noticed
 
 
 def test_the_advice_on_several_modes_removes_the_notice():

@@ -77,7 +77,7 @@ def hiding_deterministic_sites(model):
     ],
 )
 def test_a_roundabout_model_has_the_plain_estimate_and_posterior(model):
-    found = gb.estimate(model, Y)
+    found = gb.estimate(model, Y, correction="unbiased")
     assert found.params["theta"] == pytest.approx(Y.mean(), rel=1e-6)
     assert found.std_errors["theta"] == pytest.approx(stats.sem(Y), rel=1e-5)
     result = fit(model, Y, eta=gb.Sandwich(), num_chains=2, num_samples=300)
@@ -175,4 +175,5 @@ def test_a_site_outside_a_plate_shares_the_rows_of_one_inside():
             numpyro.sample("first", dist.Normal(theta), obs=y)
         numpyro.sample("second", dist.Normal(theta), obs=y)
 
-    assert gb.estimate(model, Y).std_errors["theta"] == pytest.approx(stats.sem(Y), rel=1e-5)
+    found = gb.estimate(model, Y, correction="unbiased")
+    assert found.std_errors["theta"] == pytest.approx(stats.sem(Y), rel=1e-5)
