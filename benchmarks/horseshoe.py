@@ -1,8 +1,9 @@
-"""The time that Sandwich takes on a shrinkage prior, against that of a fixed eta.
+"""The processor time that Sandwich takes on a shrinkage prior, against that of a fixed eta.
 
 The model has a horseshoe prior on the 105 couplings of 15 binary items, and 500 rows.
 """
 
+import time
 from itertools import combinations, product
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpyro.distributions as dist
 from scipy.special import softmax
 
 import genbayes as gb
-from benchmarks.processes import fresh, timed
+from benchmarks.processes import fresh
 
 
 def pairs_of(items):
@@ -44,10 +45,11 @@ def chain_of_items(items, rows):
 
 
 def measure(eta):
-    """The seconds that a cold fit and its printout take, and its rate."""
+    """The processor's seconds for a cold fit and its printout, and its rate."""
     spins, _ = chain_of_items(15, 500)
-    fitting, fit = timed(gb.fit, sparse_couplings, spins, eta=eta, progress_bar=False)
-    return fitting + timed(str, fit)[0], fit.eta
+    began = time.process_time()
+    str(fit := gb.fit(sparse_couplings, spins, eta=eta, progress_bar=False))
+    return time.process_time() - began, fit.eta
 
 
 if __name__ == "__main__":

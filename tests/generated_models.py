@@ -240,8 +240,7 @@ def compare_totals(recipe, df, target, z, rng):
             clear_analyses()
             traced, bound = target.with_fields({}).fastest_total(weights, np.stack([z / 2, z]))
             if not (isinstance(bound, jax.Array) and len(bound) == ROWS):
-                total = traced.program.compiled(totals.total_with_gradient)
-                assert_close(np.hstack(total(traced.data, bound, z)) + prior, exact)
+                assert_close(np.hstack(totals.evaluated(traced, bound, z, z)[:2]) + prior, exact)
                 taken.append(name)
         clear_analyses()
     return taken

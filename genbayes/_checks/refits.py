@@ -1,16 +1,18 @@
-"""Estimates from random halves of the data, which vary as much as those from new data would.
+"""Estimates from random halves or small parts of the data, which show how new data would vary.
 
 Each is a minimum of the loss itself, so nothing here rests on H or J. A normal round the posterior
 mean stands in for the prior: it has the prior's curvature, but no funnel and no pull of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 from scipy import optimize
 
 from genbayes._checks.record import Posterior
+from genbayes._compiling.blocks import MANY_ROWS
 from genbayes._estimation.problem import total_losses
 from genbayes._model.predicting.simulation import simulated_targets
 from genbayes._model.target import Objective, Target, Weighting
@@ -18,6 +20,9 @@ from genbayes._sampling.search.modes import minimise
 from genbayes._sampling.search.whitening import on_spectrum, symmetric, unwhiten
 
 BATCH = 16
+# Very many rows are cut into this many parts, whose refits together cost as much as one fit. A part
+# needs this many units to behave as the whole does.
+_PARTS, _UNITS_PER_PART = 24, 100
 # With more parameters than this, or fewer draws for each, correlations are left to the descent.
 _MAX_DENSE, _DRAWS_PER_PARAMETER = 200, 4
 # Under a flat prior, this share of the posterior's precision holds what a half does not identify.
@@ -33,7 +38,13 @@ _MAX_STEPS = 60
 class Refits:
     """The posterior's problem in coordinates u, where the draws have about unit variance."""
 
-    def __init__(self, posterior: Posterior, z: np.ndarray, prior_slopes: np.ndarray) -> None:
+    def __init__(
+        self,
+        posterior: Posterior,
+        z: np.ndarray,
+        prior_slopes: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
         self.problem, self.eta = posterior.problem, posterior.eta
         self.centre, sd, adjustment = z.mean(0), z.std(0), posterior.weighting.adjustment
         u = (z - self.centre) / sd
@@ -49,6 +60,14 @@ class Refits:
         self.centre = self.centre if adjustment is None else adjustment(self.centre)
         self.whole = self._objective(self.problem.target, self.problem.design.counts)
         self.estimate, self.least = self._minimum(self.whole, np.zeros(len(sd)))
+        self.rng, design = rng, self.problem.design
+        is_large = len(design.counts) >= MANY_ROWS and design.num_units >= _PARTS * _UNITS_PER_PART
+        self.parts = design.parts(rng, _PARTS) if is_large else None
+
+    @property
+    def fraction(self) -> float:
+        """The share of the data that one refit reads."""
+        return 1 / 2 if self.parts is None else 1 / _PARTS
 
     def position(self, u: np.ndarray) -> np.ndarray:
         return self.centre + unwhiten(self.root, u)
@@ -70,26 +89,33 @@ class Refits:
         found = optimize.minimize(objective, u, jac=True, method="L-BFGS-B", options=options)
         return found.x, found.fun
 
-    def batch(self, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, float]]:
+    def _subsamples(self) -> Iterable[tuple[Target, np.ndarray, np.ndarray]]:
+        """The target, row weights and start of each refit. A network is simulated, not halved."""
+        target, design, rng = self.problem.target, self.problem.design, self.rng
+        if self.parts is not None:
+            # A dent that the whole data make is not one in a small part, so any start will do.
+            weights = (_PARTS * design.counts * (self.parts == k) for k in range(_PARTS))
+            return zip(repeat(target), weights, repeat(self.estimate))
+        if not design.has_halves:
+            targets = simulated_targets(target, self.centre, BATCH, rng)
+            return zip(targets, repeat(design.counts), repeat(self.estimate))
+        halves = design.halves(rng, BATCH)
+        directions = rng.normal(size=(len(_REACHES), target.size)) / np.sqrt(target.size)
+        u = self.estimate + np.vstack([0 * self.estimate, _REACHES[:, None] * directions])
+        values = self.eta * total_losses(target, self.position(u), halves)
+        values += np.sum(u * unwhiten(self.prior, u), axis=1, keepdims=True) / 2
+        return zip(repeat(target), halves, u[np.where(np.isnan(values), np.inf, values).argmin(0)])
+
+    def batch(self) -> Iterator[tuple[np.ndarray, float]]:
         """Some refits, each with the share of the whole data's curvature that it had on its way.
 
         A half that lacks an influential row is worse placed than new data would be, by that share.
-        A network has no halves, so it is simulated.
+        The step to a small part's minimum is cut to the length that new data would give it.
         """
-        target, design = self.problem.target, self.problem.design
-        starts = np.tile(self.estimate, (BATCH, 1))
-        if design.has_halves:
-            targets, weights = [target] * BATCH, design.halves(rng, BATCH)
-            directions = rng.normal(size=(len(_REACHES), target.size)) / np.sqrt(target.size)
-            u = self.estimate + np.vstack([0 * self.estimate, _REACHES[:, None] * directions])
-            values = self.eta * total_losses(target, self.position(u), weights)
-            values += np.sum(u * unwhiten(self.prior, u), axis=1, keepdims=True) / 2
-            starts = u[np.where(np.isnan(values), np.inf, values).argmin(0)]
-        else:
-            targets = simulated_targets(target, self.centre, BATCH, rng)
-            weights = np.tile(design.counts, (BATCH, 1))
-        for part, part_weights, start in zip(targets, weights, starts, strict=True):
-            objective = self._objective(part, part_weights)
+        shrinkage = np.sqrt(self.fraction / (1 - self.fraction))
+        for target, weights, start in self._subsamples():
+            objective = self._objective(target, weights)
             found, value = self._minimum(objective, start)
             gain, rise = objective(self.estimate)[0] - value, self.whole(found)[0] - self.least
-            yield self.position(found), (gain / rise if rise > gain > 0 else 1.0)
+            point = self.position(self.estimate + shrinkage * (found - self.estimate))
+            yield point, (gain / rise if rise > gain > 0 else 1.0)

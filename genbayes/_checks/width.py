@@ -1,4 +1,4 @@
-"""The posterior's width against the spread of estimates from halves of the data."""
+"""The posterior's width against the spread of estimates from parts of the data."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from scipy.special import chdtr, ndtr, ndtri
 
 from genbayes._checks.record import FEWEST_DRAWS, Posterior, Record, entries
 from genbayes._checks.refits import BATCH, Refits
+from genbayes._dependence.design import Design
 from genbayes._estimation.identification import MAX_CALIBRATED_PARAMETERS, MAX_GRADIENTS
 from genbayes._model.target import some_of
 
@@ -61,11 +62,13 @@ def _prior_share(z: np.ndarray, prior_slopes: np.ndarray, values: np.ndarray) ->
 def _row_slopes(posterior: Posterior, z: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """How each row's loss changes along each step from `z`, less the mean over the rows."""
     target, design = posterior.problem.target, posterior.problem.design
-    points, adjustment = np.vstack([z + steps, z - steps]), posterior.weighting.adjustment
-    losses = np.concatenate(list(target.terms(adjustment(points) if adjustment else points)))
-    is_used = design.counts[:, None] > 0
-    slopes = np.where(is_used, np.nan_to_num(np.subtract(*np.split(losses, 2))).T, 0)
-    return is_used * (slopes - design.counts @ slopes / design.num_rows)
+    if (adjustment := posterior.weighting.adjustment) is not None:
+        z, steps = adjustment(z), adjustment(z + steps) - adjustment(z)
+    slopes, is_used = np.zeros((len(steps), target.num_rows)), design.counts > 0
+    for row, (ahead, behind) in zip(slopes, target.changes(z, steps), strict=True):
+        np.subtract(ahead, behind, out=row, where=is_used & np.isfinite(ahead - behind))
+        row -= is_used * (design.counts @ row / design.num_rows)
+    return slopes.T
 
 
 def _neighbours(posterior: Posterior, slopes: list[np.ndarray]) -> dict[str, np.ndarray]:
@@ -75,15 +78,23 @@ def _neighbours(posterior: Posterior, slopes: list[np.ndarray]) -> dict[str, np.
     draws. Only dependence shows at both, so the lesser is taken.
     """
     design, found = posterior.problem.design, []
-    for c in (c[design.counts > 0] for c in slopes):
+    for c in (c if design.counts.all() else c[design.counts > 0] for c in slopes):
         products = c[1:] * c[:-1]
-        found.append(products.sum(0) / [np.sum(c**2, 0), np.linalg.norm(products, axis=0)])
+        sizes = np.vecdot(c.T, c.T), np.sqrt(np.vecdot(products.T, products.T))
+        found.append(products.sum(0) / sizes)
     correlation, score = np.minimum(found[0], np.mean(found[1:], 0))
     # Independent rows are alike, too, if they are in order of their outcome.
     changes = (np.diff(x.astype(float)) for x in posterior.observed.values() if x.ndim == 1)
     if np.any(score > 2) and any(np.any(steps > 0) != np.any(steps < 0) for steps in changes):
         return {}
     return {"neighbour_correlation": correlation, "neighbour_score": score}
+
+
+def _effective_units(design: Design, slopes: list[np.ndarray]) -> np.ndarray:
+    """How many equal units would measure each parameter's variance as well as the data's do."""
+    squares = ((c**2, repeats) for c, repeats in map(design.contributions, slopes))
+    units = np.mean([(repeats @ c) ** 2 / (repeats @ c**2) for c, repeats in squares], 0)
+    return np.minimum(np.nan_to_num(units, nan=1), design.num_parts)
 
 
 def _variance(squares: np.ndarray) -> np.ndarray:
@@ -115,10 +126,10 @@ def _refitted_variances(
     record: Record, posterior: Posterior, refits: Refits, checked: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """After each batch: the number of refits, and a low and a high estimate of their variance."""
-    target, rng = posterior.problem.target, np.random.default_rng(record.seed)
+    affordable = np.clip(_AFFORDABLE_ROWS / posterior.problem.target.num_rows, BATCH, _MAX_REFITS)
     found: list[tuple[np.ndarray, float]] = []
-    while len(found) < np.clip(_AFFORDABLE_ROWS / target.num_rows, BATCH, _MAX_REFITS):
-        found += refits.batch(rng)
+    while len(found) < (affordable if refits.parts is None else 1):
+        found += refits.batch()
         points, shares = map(np.array, zip(*found, strict=True))
         values = _values_at(record, posterior, points)[:, checked]
         squares = (values - np.median(values, 0)) ** 2
@@ -140,7 +151,7 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     moving = np.flatnonzero(values.std(0) > np.spacing(abs(values).max(0)))
     checked = moving[posterior.affordable_columns(len(moving))]
     prior_slopes = -target.prior_gradients(z)
-    refits = Refits(posterior, z, prior_slopes)
+    refits = Refits(posterior, z, prior_slopes, np.random.default_rng(record.seed))
     if not len(checked := checked[~_has_drifted(record, posterior, refits, values)[checked]]):
         return xr.Dataset(attrs={"reason": "no minimum of the loss lies near the posterior"})
     mean, sd = values[:, checked].mean(0), values[:, checked].std(0)
@@ -149,9 +160,7 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
 
     steps = _STEP * values.T @ (z - z.mean(0)) / len(z)
     slopes = [_row_slopes(posterior, point, steps) for point in (z.mean(0), z[0], z[-1])]
-    sums = [design.contributions(c) for c in slopes[1:]]
-    units = np.mean([(repeats @ c**2) ** 2 / (repeats @ c**4) for c, repeats in sums], 0)
-    units = np.minimum(np.nan_to_num(units, nan=1), design.num_parts)
+    units = _effective_units(design, slopes[1:])
 
     # A cluster's own effect follows it into any half, and would seem not to vary.
     may_be_wide = record.selector._may_be_wide or (
@@ -167,9 +176,8 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
         if count > BATCH and is_plain:
             break
     # No refit moves what one unit alone informs, so only many units can show it to be too wide.
-    is_held = (
-        (units < FEWEST_UNITS) | (share > _PRIOR_HELD) | (abs(np.mean(values**3, 0)) > _SKEWED)
-    )
+    is_held = 2 * refits.fraction * units < FEWEST_UNITS
+    is_held |= (share > _PRIOR_HELD) | (abs(np.mean(values**3, 0)) > _SKEWED)
     variables = {
         "posterior_sd": sd,
         "sampling_sd": sd * np.sqrt(abs(ratio**2 - share)),

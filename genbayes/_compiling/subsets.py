@@ -65,8 +65,8 @@ class Subsets:
         chosen = np.unique(np.linspace(0, len(rows) - 1, size).astype(int))
         weights = uneven(self._num_rows) * np.isin(labels, chosen)
         traced, fewer = self._weighted(rows[chosen], np.bincount(labels, weights)[chosen], size)
-        total = traced.program.compiled(totals.total_with_gradient)
-        return weights, jax.device_get(total(traced.data, fewer, self._trial.point))
+        z = self._trial.point
+        return weights, totals.evaluated(traced, jax.device_put(fewer), z, z)
 
     @cached_property
     def _repeats(self) -> tuple[np.ndarray, np.ndarray] | None:

@@ -24,32 +24,40 @@ def total_loss(program: Program, data: list[Any], prepared: Any, z: jax.Array) -
     return weighted_sum(prepared, program.call(data, "terms", z))
 
 
-def total_with_gradient(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> Any:
-    return jax.value_and_grad(partial(total_loss, program, data, prepared))(z)
-
-
 def evaluate(
     program: Program, size: int, data: list[Any], prepared: Any, packed: jax.Array
 ) -> jax.Array:
-    """One vector that holds the value of an objective, its gradient, and some extras.
+    """One vector that holds the value of an objective, its two gradients, and some extras.
 
-    `packed` holds the `size` coordinates of z, a weight for the prior, and one for each site; one
-    vector each way is the cheapest to transfer. The objective is the weighted loss of the rows and
-    of the sites, less the weighted log prior. The extras are each site's total loss, or for a
-    `Quadratic` the magnitude of its terms.
+    `packed` holds the `size` coordinates that the loss sees, those that the prior sees, a weight
+    for the prior, and perhaps one for each site; one vector each way is the cheapest to transfer.
+    The objective is the weighted loss of the rows and of the sites, less the weighted log prior.
+    The extras are each site's total loss, or for a `Quadratic` the magnitude of its terms.
     """
-    z, prior, sites = jnp.split(packed, [size, size + 1])
+    points, prior, sites = jnp.split(packed, [2 * size, 2 * size + 1])
 
-    def objective(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def objective(points: jax.Array) -> tuple[jax.Array, jax.Array]:
+        seen, z = jnp.split(points, 2)
         if isinstance(prepared, Quadratic):
-            loss, extras = quadratic.evaluate(program, data, prepared, z)
-        else:
-            terms, extras = program.call_many(data, ["terms", "site_totals"], z)
+            loss, extras = quadratic.evaluate(program, data, prepared, seen)
+        elif len(sites):
+            terms, extras = program.call_many(data, ["terms", "site_totals"], seen)
             loss = weighted_sum(prepared, terms) + weighted_sum(sites, extras)
+        else:
+            loss, extras = total_loss(program, data, prepared, seen), sites
         return loss - prior[0] * program.call(data, "log_prior", z), extras
 
-    (value, extras), gradient = jax.value_and_grad(objective, has_aux=True)(z)
-    return jnp.hstack([value, gradient, extras])
+    (value, extras), gradients = jax.value_and_grad(objective, has_aux=True)(points)
+    return jnp.hstack([value, gradients, extras])
+
+
+def evaluated(
+    traced: Traced, prepared: Any, seen: np.ndarray, z: np.ndarray, weights: Any = (0.0,)
+) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+    """`evaluate`, unpacked: the value, the loss's gradient, the prior's, and the extras."""
+    compiled, size = traced.program.compiled(evaluate, len(z)), len(z)
+    out = np.asarray(compiled(traced.data, prepared, np.concatenate([seen, z, weights])))
+    return out[0], out[1 : size + 1], out[size + 1 : 2 * size + 1], out[2 * size + 1 :]
 
 
 def _slopes(program: Program, name: str, data: list[Any], points: Any, directions: Any) -> Any:

@@ -47,6 +47,9 @@ class ClusterDesign(GroupedDesign):
     def allows(self, coupled: np.ndarray) -> bool:
         return super().allows(self.members @ coupled)
 
+    def parts(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
+        return rng.integers(count, size=self.num_units) @ (self.members > 0)
+
     def resample(self, rng: np.random.Generator, count: int, u: np.ndarray) -> np.ndarray:
         return self._resample_units(rng, count) @ self.members
 

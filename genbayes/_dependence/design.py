@@ -162,6 +162,14 @@ class Design(ABC):
             return 2.0 * rng.binomial(self.counts.astype(int), 0.5, (count, len(self.counts)))
         return self.counts * random_halves(rng, count, len(self.counts))
 
+    def parts(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
+        """Which of `count` independent parts each row falls in, if the rows can be so divided."""
+        return None
+
+    def doubts(self, u: np.ndarray) -> tuple[str, ...]:
+        """Notices, if rows with these gradients are too dependent for J to be measured."""
+        return ()
+
     def overcount(self, u: np.ndarray) -> np.ndarray | float:
         """The variance of each column's sum over `halves`, over the variance that it has."""
         return 1.0

@@ -21,6 +21,8 @@ _WEAK_CORRELATION = 0.1
 _PARTS_OF_SERIES = 8
 # The width check cuts a series into at least this many blocks.
 _FEWEST_BLOCKS = 16
+# A series that is worth fewer independent rows than this hides how persistent it is.
+_FEWEST_EFFECTIVE = 10
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,21 @@ class SerialDesign(Design):
         rows, parts = len(self.counts), self.num_parts
         blocks = (np.arange(rows) + rng.integers(rows, size=(count, 1))) % rows * parts // rows
         return self.counts * np.take_along_axis(random_halves(rng, count, parts), blocks, 1)
+
+    def parts(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
+        return np.arange(len(self.counts)) * count // len(self.counts)
+
+    def doubts(self, u: np.ndarray) -> tuple[str, ...]:
+        rho = np.max(_autoregressions(u * self.counts[:, None])[1], initial=0)
+        worth = self.num_rows * (1 - rho) / (1 + rho)
+        if not (rho and worth < _FEWEST_EFFECTIVE):
+            return ()
+        return (
+            f"The series is so persistent (autocorrelation {rho:.2f}) that it is worth about "
+            f"{worth:.0f} independent rows, which are too few to measure that, so intervals may be "
+            "far too narrow. Model the persistence: add the previous response and covariates as "
+            "covariates, or fit the differences between successive rows.",
+        )
 
     def allows(self, coupled: np.ndarray) -> bool:
         """A row may be read on one side of it, or nearby, but not at both ends of the series."""

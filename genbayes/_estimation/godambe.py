@@ -10,7 +10,7 @@ from genbayes._dependence.design import outer_sum
 from genbayes._estimation.identification import Identification
 from genbayes._estimation.jackknife import NO_VARIABILITY, POWERS, Jackknife, Level, jackknife
 from genbayes._estimation.leverage import Frame, row_hessians
-from genbayes._estimation.minimum import Minimum, curvature_at, find_minimum
+from genbayes._estimation.minimum import Minimum, curvature_at, find_minimum, least_rise
 from genbayes._estimation.problem import Minimisation
 from genbayes._estimation.refusals import NoEstimate, refuse_degenerate, refuse_no_replicate
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum, symmetric
@@ -98,7 +98,7 @@ def _require_rise(problem: Minimisation, minimum: Minimum, u: np.ndarray) -> Non
     loss = problem.target.objective(problem.at(eta), prior=0)
     values, vectors = np.linalg.eigh(outer_sum(u, problem.design.counts))
     for step in (cov_root @ vectors[:, values < NO_VARIABILITY]).T:
-        if not min(loss(z + step)[0], loss(z - step)[0]) > loss(z)[0] + _LEAST_RISE:
+        if not least_rise(loss, z, step) > _LEAST_RISE:
             share = abs(step) / np.linalg.norm(cov_root, axis=1)
             refuse_degenerate(problem, share > share.max() / 2)
 
@@ -108,7 +108,7 @@ def _frame_at_minimum(
 ) -> Frame:
     minimum, design = find_minimum(problem, known.modes), problem.design
     eta, z, cov_root, is_tied = minimum
-    u = np.where(design.counts[:, None] > 0, eta * problem.target.row_gradients(z) @ cov_root, 0)
+    u = Frame(problem, eta, z, cov_root, is_smooth=False, is_at_minimum=False).gradients
     _require_rise(problem, minimum, u)
     simulate = problem.simulated_gradients(z, eta * cov_root, rng)
     # Effects of the clusters' own would hide the noise within them.
@@ -118,8 +118,8 @@ def _frame_at_minimum(
     whitening = on_spectrum(lambda values: values**-0.5, symmetric(curvature))
     error = np.sqrt(np.trace(whitening @ spread @ whitening) / len(z))
     jump = is_tied * np.sqrt(np.trace(curvature) / len(z))
-    basis = cov_root @ whitening
-    return Frame(problem, eta, z, basis, is_smooth, True, max(error, jump), bool(jump > error))
+    basis, width, is_coarse = cov_root @ whitening, max(error, jump), bool(jump > error)
+    return Frame(problem, eta, z, basis, is_smooth, True, width, is_coarse, known=u @ whitening)
 
 
 def godambe(

@@ -28,6 +28,7 @@ class Frame:
     A frame that `is_at_minimum` is whitened, so that the total Hessian is the identity. A step of
     `width` is about one standard error; or, if the frame `is_coarse`, half of the longer way from
     tied rows to the next value. With a `scale`, the loss is differentiated on that.
+    `known` holds the rows' `gradients`, if they have been computed already.
     """
 
     problem: Minimisation
@@ -39,6 +40,7 @@ class Frame:
     width: float = 1.0
     is_coarse: bool = False
     scale: NaturalScale | None = None
+    known: np.ndarray | None = None
 
     def gradients_at(self, step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The step as it counts on the frame's scale, and each row's gradient after it."""
@@ -51,20 +53,19 @@ class Frame:
 
     @cached_property
     def gradients(self) -> np.ndarray:
+        if self.known is not None:
+            return self.known
         return self.gradients_at(np.zeros(self.basis.shape[1]))[1]
 
 
 def _traces(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     """The sum of the diagonal of each row's Hessian, and of its absolute values."""
-    steps = frame.width * frame.basis.T
-    points = np.stack([frame.z + steps, frame.z - steps], 1).reshape(-1, len(frame.z))
-    losses = (
-        row for batch in frame.problem.target.terms(np.vstack([frame.z, points])) for row in batch
-    )
-    middle, traces = next(losses), np.zeros((2, frame.problem.target.num_rows))
-    for after, before in zip(losses, losses, strict=True):
-        bend = np.nan_to_num(after + before - 2 * middle) * frame.eta / frame.width**2
-        traces += bend, abs(bend)
+    target = frame.problem.target
+    traces = np.zeros((2, target.num_rows))
+    for ahead, behind in target.changes(frame.z, frame.width * frame.basis.T):
+        bend = np.nan_to_num(ahead + behind, copy=False) * (frame.eta / frame.width**2)
+        traces[0] += bend
+        traces[1] += abs(bend)
     return traces[0], traces[1]
 
 

@@ -14,7 +14,7 @@ from genbayes._estimation.godambe import Godambe, uncorrected
 from genbayes._estimation.identification import flat_directions
 from genbayes._estimation.jackknife import jackknife
 from genbayes._estimation.leverage import Frame, row_hessians
-from genbayes._estimation.minimum import smooth_curvature
+from genbayes._estimation.minimum import least_rise, smooth_curvature
 from genbayes._estimation.pilot import Pilot, evenly_spaced
 from genbayes._estimation.problem import Minimisation
 from genbayes._model.adjustments import NaturalScale
@@ -27,8 +27,8 @@ _NEAR = 4
 _AT_BOUND = 30
 # Projections that differ by less than this differ only by rounding.
 _SAME = 1e-6
-# Two standard errors from its minimum a quadratic rises by 2 nats. Under this share, it is flat.
-_LEAST_RISE = 0.1
+# Two standard errors from its minimum a quadratic rises by 2 nats. Under this many, it is flat.
+_FLAT_RISE = 0.2
 # The gradients are compared at up to this many draws, and at fewer past this many entries in all.
 _DRAWS, _ENTRIES = 10, 10_000_000
 
@@ -104,13 +104,6 @@ def _directions(
     return np.linalg.solve(coordinates @ steps, coordinates), steps
 
 
-@np.errstate(all="ignore")
-def _has_minimum(loss: Objective, z: np.ndarray, axis: np.ndarray, step: float) -> bool:
-    """Whether the loss rises on both sides of a Newton step. Under separation it does not."""
-    before, least, after = (loss(z + (step + side) * axis)[0] for side in (-2, 0, 2))
-    return not (before < least + 2 * _LEAST_RISE or after < least + 2 * _LEAST_RISE)
-
-
 def _unshrinking(frame: Frame, coordinates: np.ndarray, found: Pilot) -> float:
     """How much more the gradients vary over draws of the nuisance than at its fitted centre."""
     count = int(np.clip(_ENTRIES / frame.gradients.size, 2, _DRAWS))
@@ -143,7 +136,8 @@ def linearised(problem: Minimisation, found: Pilot, rng: np.random.Generator) ->
     basis = vectors[:, values > 0] / np.sqrt(values[values > 0])
     step = -problem.design.counts @ frame.gradients @ basis
     if scale is None:
-        kept = [_has_minimum(loss, z, *one) for one in zip((steps @ basis).T, step, strict=True)]
+        axes = zip((steps @ basis).T, step, strict=True)
+        kept = [not least_rise(loss, z + far * axis, 2 * axis) < _FLAT_RISE for axis, far in axes]
         basis, step = basis[:, kept], step[kept]
     if not basis.size or (scale is not None and len(step) < len(z)):
         return None

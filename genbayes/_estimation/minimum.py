@@ -61,13 +61,10 @@ def _kinks_crossed(
     problem: Minimisation, z: np.ndarray, noise: np.ndarray, steps: np.ndarray
 ) -> np.ndarray:
     """For each step, how many rows' losses bend, beyond their `noise`, within it of `z`."""
-    counts, size = problem.design.counts, len(steps)
-    points = np.vstack([z, np.stack([z + steps, z - steps], 1).reshape(2 * size, -1)])
-    rows = (terms for batch in problem.target.terms(points) for terms in batch)
-    middle, crossed = next(rows), []
-    for after, before in zip(rows, rows, strict=True):
-        change = counts @ np.nan_to_num(abs(after - middle) + abs(before - middle)) / counts.sum()
-        crossed.append(counts @ (abs(after + before - 2 * middle) > _KINK_SHARE * change + noise))
+    counts, crossed = problem.design.counts, []
+    for ahead, behind in problem.target.changes(z, steps):
+        change = counts @ np.nan_to_num(abs(ahead) + abs(behind)) / counts.sum()
+        crossed.append(counts @ (abs(ahead + behind) > _KINK_SHARE * change + noise))
     return np.array(crossed)
 
 
@@ -220,6 +217,12 @@ def find_minimum(problem: Minimisation, modes: list[Mode]) -> Minimum:
         assert refusal is not None
         raise refusal
     return best
+
+
+@np.errstate(all="ignore")
+def least_rise(loss: Objective, z: np.ndarray, step: np.ndarray) -> float:
+    """The lesser rise of the loss, a step to either side of `z`. Under separation it is about 0."""
+    return np.min([loss(z + step)[0], loss(z - step)[0]]) - loss(z)[0]
 
 
 def smooth_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray | None:

@@ -132,4 +132,4 @@ def doubts(information: Godambe) -> tuple[str, ...]:
             names = some_of(information.names_along(axes)) or "a combination of the parameters"
             unit = frame.problem.design.unit.removesuffix("s")
             notices.append(_DOUBTS[reason].format(names=names, unit=unit))
-    return (*notices, *[_COARSE] * frame.is_coarse)
+    return (*notices, *[_COARSE] * frame.is_coarse, *frame.problem.design.doubts(frame.gradients))

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._compiling import quadratic, totals
-from genbayes._compiling.blocks import Blocked, total_in_blocks
+from genbayes._compiling.blocks import MANY_ROWS, Blocked, total_in_blocks
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
 from genbayes._compiling.trial import Trial, uneven
@@ -143,16 +143,10 @@ class Target:
         def attempt() -> tuple[np.ndarray, Any] | None:
             if total_in_blocks(self.traced.program, self.num_rows) is None:
                 return None
-            weights = uneven(self.num_rows)
-            total = self.traced.program.compiled(totals.total_with_gradient)
-            found = total(self.traced.data, Blocked(weights), self._trial.point)
-            return weights, jax.device_get(found)
+            weights, z = uneven(self.num_rows), self._trial.point
+            return weights, totals.evaluated(self.traced, Blocked(jax.device_put(weights)), z, z)
 
         return self._trial.passes(attempt)
-
-    def prepare_weights(self, weights: np.ndarray, z: np.ndarray) -> Any:
-        """Row weights as compiled code takes them: if possible, a quadratic form round `z`."""
-        return self._expanded(weights, z) if self._is_quadratic else jax.device_put(weights)
 
     def _expanded(self, weights: np.ndarray, z: np.ndarray) -> quadratic.Quadratic:
         """The quadratic form centred at `z`. The same weights as last time reuse its curvature."""
@@ -173,13 +167,27 @@ class Target:
         error is small at those points.
         """
         if self._is_quadratic:
-            form = self.prepare_weights(weights, region[0])
+            form = self._expanded(weights, region[0])
             if all(self.evaluate(form, z, 0.0)[2][0] < _MAX_MAGNITUDE for z in region[1:]):
                 return self.traced, form
-        traced, weights = self._subsets.merged(weights)
+        return self._summed(*self._subsets.merged(weights))
+
+    def _summed(self, traced: Traced, weights: np.ndarray) -> tuple[Traced, Any]:
         prepared = jax.device_put(weights)
         in_blocks = traced is self.traced and self._sums_in_blocks
         return traced, Blocked(prepared) if in_blocks else prepared
+
+    def _total_for_search(self, weights: np.ndarray, z: np.ndarray) -> tuple[Traced, Any]:
+        """Like `fastest_total`, for the few hundred evaluations of a search that is now at `z`.
+
+        So few repay the compilation of a version on fewer rows only if the rows are very many.
+        """
+        traced = self.traced
+        if self.num_rows >= MANY_ROWS:
+            traced, weights = self._subsets.merged(weights)
+        if traced is self.traced and self._is_quadratic:
+            return traced, self._expanded(weights, z)
+        return self._summed(traced, weights)
 
     def evaluate(
         self, prepared: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None
@@ -189,39 +197,46 @@ class Target:
         `prepared` weights the rows and `sites` the whole sites. The extras are each site's total
         loss, or for a quadratic form the magnitude of its terms.
         """
-        sites = np.zeros(len(self.sites)) if sites is None else sites
-        compiled = self.traced.program.compiled(totals.evaluate, len(z))
-        out = np.asarray(compiled(self.traced.data, prepared, np.concatenate([z, [prior], sites])))
-        return out[0], out[1 : len(z) + 1], out[len(z) + 1 :]
+        weights = np.r_[prior, np.zeros(len(self.sites)) if sites is None else sites]
+        value, slope, pull, extras = totals.evaluated(self.traced, prepared, z, z, weights)
+        return value, slope + pull, extras
 
     def objective(self, weighting: Weighting, *, prior: float = 1.0) -> Objective:
         """Minus the log posterior, or with `prior=0` the total loss, with its gradient."""
-        (weights, adjustment), prepared = weighting, None
+        (weights, adjustment), total = weighting, None
 
-        def plain(z: np.ndarray, prior: float = prior) -> tuple[float, np.ndarray]:
-            nonlocal prepared
-            if prepared is not None:
-                value, gradient, extras = self.evaluate(prepared, z, prior)
-                is_form = isinstance(prepared, quadratic.Quadratic)
-                if not is_form or extras[0] <= _MAX_CANCELLATION * abs(value):
-                    return value, gradient
-            prepared = self.prepare_weights(weights, z)
-            return self.evaluate(prepared, z, prior)[:2]
+        def at(seen: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
+            assert total is not None
+            # The whole model shares compiled code with `evaluate`, which also weights the sites.
+            is_whole = total[0] is self.traced and not isinstance(total[1], Blocked)
+            return totals.evaluated(*total, seen, z, [prior] + [0.0] * len(self.sites) * is_whole)
 
-        if adjustment is None:
-            return plain
+        def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal total
+            seen = z if adjustment is None else adjustment(z)
+            found = total and at(seen, z)
+            is_form = total and isinstance(total[1], quadratic.Quadratic)
+            if not found or (is_form and not found[3][0] <= _MAX_CANCELLATION * abs(found[0])):
+                total = self._total_for_search(weights, seen)
+                found = at(seen, z)
+            value, slope, pull, _ = found
+            if adjustment is None:
+                return value, slope + pull
+            penalty, push = adjustment.penalty(z)
+            return value + penalty, adjustment.pull_back(slope) + pull + push
 
-        def adjusted(z: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, slope = plain(adjustment(z), 0.0)
-            value, gradient, _ = self.evaluate(jax.tree.map(np.zeros_like, prepared), z, prior)
-            penalty, pull = adjustment.penalty(z)
-            return loss + value + penalty, adjustment.pull_back(slope) + gradient + pull
-
-        return adjusted
+        return objective
 
     def terms(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
         return self.traced.stream("terms", points)
+
+    def changes(self, z: np.ndarray, steps: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """How each row's loss changes from `z`, forwards and backwards along each step in turn."""
+        points = np.vstack([z, np.stack([z + steps, z - steps], 1).reshape(-1, len(z))])
+        losses = (row for batch in self.terms(points) for row in batch)
+        middle = next(losses)
+        return ((a - middle, b - middle) for a, b in zip(losses, losses, strict=True))
 
     def sums(self, groups: sparse.csr_array, points: np.ndarray) -> Iterator[np.ndarray]:
         """`groups @ terms`, in batches of shape (points, groups)."""

@@ -7,6 +7,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy.signal import lfilter
 
 import genbayes as gb
 from tests.advice.following import assert_cured, brief, cases, says
@@ -124,3 +125,13 @@ def test_the_advice_on_several_modes_removes_the_notice():
     assert says(root(), words)
     assert not says(root(eta=gb.InformationMatching()), words)
     assert not says(root(dist.HalfNormal(9)), words)
+
+
+def test_the_advice_on_a_persistent_series_removes_the_notice():
+    rng = np.random.default_rng(0)
+    x, noise = lfilter([1], [1, -0.97], rng.normal(size=(2, 350)))[:, 200:]
+    X, y = np.c_[np.ones(150), x], x + noise
+    estimate, words = partial(gb.estimate, regression, dependence=gb.Serial()), "so persistent"
+    assert says(estimate(X, y), words)
+    assert not says(estimate(np.c_[X[1:], x[:-1], y[:-1]], y[1:]), words)
+    assert not says(estimate(np.c_[np.ones(149), np.diff(x)], np.diff(y)), words)

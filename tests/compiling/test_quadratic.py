@@ -43,7 +43,7 @@ def positive_slope(X, y):
 def test_the_compressed_energy_is_the_plain_one(model, args):
     rng, target = np.random.default_rng(0), target_of(model, *args)
     weights = rng.poisson(1.0, ROWS).astype(float)
-    assert isinstance(target.prepare_weights(weights, np.zeros(target.size)), Quadratic)
+    assert isinstance(target.fastest_total(weights, np.zeros((1, target.size)))[1], Quadratic)
     compressed = target.objective(Weighting(weights))
     points = rng.normal(size=(3, target.size))
     for z in [*points, np.array([1e7, 2.0])] if model is regression else points:

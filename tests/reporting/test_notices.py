@@ -88,3 +88,19 @@ def robust_normal(x, prior_scale):
 def test_a_vague_prior_that_swamps_a_flat_score_is_noticed():
     assert about("swamps", fit(robust_normal, Y[:20], 100.0, eta=0.5).notices)
     assert not about("swamps", fit(robust_normal, Y[:20], 1.0, eta=2).notices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shared", "dependence"),
+    [(1, None), (4, gb.Clusters(np.arange(200_000) // 4)), (4, gb.Serial())],
+    ids=["independent", "clusters", "serial"],
+)
+def test_on_very_many_rows_the_width_check_has_its_closed_form_from_parts(shared, dependence):
+    y = np.repeat(3 * np.random.default_rng(0).normal(size=200_000 // shared), shared)
+    result = fit(toy, y, eta=1, dependence=dependence)
+    # An sd from 24 parts has a relative error of 0.15.
+    ratio = result._findings.check("width")["ratio"].item()
+    assert abs(np.log(ratio / (3 * shared**0.5))) < 4 * 0.15
+    assert about("narrower", result.notices)
+    assert not fit(toy, y, eta=1 / 9 / shared, dependence=dependence).notices
