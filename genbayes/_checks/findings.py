@@ -14,7 +14,7 @@ from genbayes._checks.plateau import plateau_check, plateau_notices
 from genbayes._checks.power_scaling import power_scaling
 from genbayes._checks.record import Posterior, Record, Saved
 from genbayes._checks.replication import replicated_data
-from genbayes._checks.smoothness import smoothness_check, smoothness_notices
+from genbayes._checks.smoothness.check import smoothness_check, smoothness_notices
 from genbayes._checks.width import width_check, width_notices
 from genbayes._sampling.engine import Health
 from genbayes._sampling.numerics import numerics

@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 
 import genbayes as gb
 from genbayes import families, rules
-from genbayes._checks import smoothness
+from genbayes._checks.smoothness import check
 from tests.models import fit, toy
 
 pytestmark = pytest.mark.slow
@@ -241,7 +241,7 @@ def test_other_supports_fields_and_scans_get_no_false_notice():
 
 
 def test_a_model_without_such_a_rule_is_not_run_again(monkeypatch):
-    monkeypatch.delattr(smoothness, "is_unchanged")
+    monkeypatch.delattr(check, "is_unchanged")
     for args in ((toy, NOISE), (scored, cut(0)[1], dist.Normal, rules.Log())):
         assert not quick(*args)._findings.check("smoothness")
 
