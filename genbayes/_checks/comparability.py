@@ -84,7 +84,9 @@ def _common_weight(forms: list[Form]) -> str:
     if any(np.min(limit) != np.max(limit) for limit in lowers + uppers):
         return (
             "Give them all one weight, gb.rules.Hyvarinen(weight=h), where h(x) is 0 at every "
-            "limit of their supports and positive between them."
+            "limit of their supports and positive between them. It is the same function for all "
+            "rows, so if a limit varies by row, make it 0 beyond the innermost one, as in "
+            "jnp.maximum(x - lower.max(), 0) ** 2."
         )
     lower, upper = float(max(map(np.max, lowers))), float(min(map(np.min, uppers)))
     gaps = [f"(x - {lower})" if lower else "x"] * (lower > -np.inf)
