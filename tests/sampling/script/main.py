@@ -43,9 +43,17 @@ def model(prior, gain):
     numpyro.sample("y", family(gain * LINK(theta), settings.SCALE), obs=y)
 
 
-def reads_the_environment(y):
-    theta = numpyro.sample("theta", dist.Normal(0, float(os.environ.get("PRIOR_SD", 1))))
+def takes_an_argument(y, prior_sd):
+    theta = numpyro.sample("theta", dist.Normal(0, prior_sd))
     numpyro.sample("y", dist.Normal(theta, 1), obs=y)
+
+
+def reads_the_environment(y):
+    takes_an_argument(y, float(os.environ.get("PRIOR_SD", 1)))
+
+
+def needs_the_environment(y):
+    takes_an_argument(y, float(os.environ["PRIOR_SD"]))
 
 
 @contextmanager
@@ -73,6 +81,13 @@ if __name__ == "__main__":
     numpyro.enable_validation(False)
     with jax.enable_x64():
         run = partial(draws, model, Prior(), jnp.array(1.1))
+    if sys.platform == "linux":
+        # Below, the same call follows both pieces of advice.
+        with (
+            ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+            np.testing.assert_raises_regex(ValueError, "forks.*spawn.*leave executor out"),
+        ):
+            run(executor=pool)
     with one_worker(sys.argv[1]) as executor:
         for _ in range(2):
             Y = Y + np.arange(4)
@@ -80,5 +95,11 @@ if __name__ == "__main__":
             np.testing.assert_array_equal(run(executor=executor), run())
 
         os.environ["PRIOR_SD"] = "2"
-        with np.testing.assert_raises_regex(ValueError, "something else.*environment variable"):
-            draws(reads_the_environment, Y, executor=executor)
+        as_argument = draws(takes_an_argument, Y, 2.0, executor=executor)
+        assert np.isfinite(as_argument).all()
+        advice = "environment variable.*as arguments.*leave executor out"
+        refused = {reads_the_environment: "something else", needs_the_environment: "fails in this"}
+        for reader, words in refused.items():
+            with np.testing.assert_raises_regex(ValueError, f"{words}.*{advice}"):
+                draws(reader, Y, executor=executor)
+            np.testing.assert_array_equal(draws(reader, Y), as_argument)
