@@ -113,6 +113,22 @@ def test_the_advice_on_one_kink_removes_the_notice():
     assert noticed
 
 
+def test_the_advice_on_noisy_totals_removes_the_notice():
+    def chosen(rng_key, prior_sd=20.0, eta=gb.SafeBayes([1, 0.25], shuffles=0)):  # noqa: B008
+        def model():
+            theta = numpyro.sample("theta", dist.Normal(0, np.array([prior_sd])))
+            numpyro.sample("y", dist.Normal(theta, 1), obs=100 * Y)
+
+        return brief(model, eta=eta, rng_key=rng_key)
+
+    # The two rates nearly tie under this prior, so noise decides whether the lower one leads.
+    words = "too large to tell.*Narrow any vague priors, or fix eta"
+    key = next(key for key in range(40) if says(chosen(key), words))
+    for cured in (chosen(key, prior_sd=1.0), chosen(key, eta=1)):
+        assert np.isfinite(cured.get_samples()["theta"]).all()
+        assert not says(cured, "too large to tell")
+
+
 def test_the_advice_on_several_modes_removes_the_notice():
     def root(prior=dist.Normal(0, 9), **options):  # noqa: B008
         def model():

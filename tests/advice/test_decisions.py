@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 DRAWS = np.random.default_rng(0).normal(size=400)
 GAPPED = np.r_[np.nan, DRAWS[1:]]
+FOUR = (0.0, 1.0, 2.0, 4.0)
 SQUARED = gb.losses.Squared()
 FAMILY = gb.families.GaussianGraphical(np.zeros(2), np.eye(2))
 act = partial(gb.bayes_act, loss=SQUARED, q=DRAWS)
@@ -28,8 +29,8 @@ def extended(inside=lambda q: q, outside=lambda q: q, y=DRAWS):
 
 
 @cache
-def quoted(family, past=(1, 1, 1), start=0.0):
-    return gb.sequential_quote(family, past, start=start)
+def quoted(family, past=(1, 1, 1), start=0.0, rule=None):
+    return gb.sequential_quote(family, past, start=start, rule=rule)
 
 
 def coin(logit):
@@ -109,6 +110,12 @@ REFUSALS = {
         partial(quoted, dist.Bernoulli),
         "unconstrained parameters",
         lambda: quoted(coin).mean,
+    ),
+    "a tail with no estimate": (
+        partial(quoted, dist.Laplace, FOUR, 1.5),
+        "as extreme as.*another rule or family",
+        lambda: quoted(dist.Laplace, FOUR, 1.5, gb.rules.CRPS()).log_normalizer,
+        lambda: quoted(dist.Normal, FOUR, 1.5).log_normalizer,
     ),
     "a quote over wide counts": (
         partial(quoted, lambda a: dist.Geometric(logits=a - 12), (9e4, 2e5)),

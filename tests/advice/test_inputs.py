@@ -1,6 +1,6 @@
 """The advice on slips in a model, its frames and its account of the rows, on the same input."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -292,12 +292,49 @@ def on_columns(frame, y=None):
     gb.loss_factor("y", SQUARED, frame @ numpyro.sample("beta", dist.Normal(np.zeros(3))), obs=y)
 
 
+def with_newcomers(groups, num_new=0, y=None):
+    effects = numpyro.sample("effects", dist.Normal(np.zeros(2)))
+    if num_new:
+        effects = jnp.append(effects, numpyro.sample("new", dist.Normal(np.zeros(num_new))))
+    gb.loss_factor("y", SQUARED, effects[groups], obs=y)
+
+
+@cache
+def two_groups(model=by_group, size=None):
+    return brief(model, ROWS % 2, size, Y, eta=1)
+
+
+def network(xp):
+    def model():
+        q = gb.families.ERGM(8, edges=normal(), triangles=0.1, sweeps=2)
+        ties = xp.triu(SPINS[:8, :8] > 0, 1)
+        gb.score_factor("ties", gb.rules.Pseudolikelihood(), q, obs=1 * (ties | ties.T))
+
+    return gb.estimate(model)
+
+
 REPEATED = pd.DataFrame(np.c_[X, X**2, X**3], columns=["a", "a", "b"])
 REFUSALS |= {
     "a new group": (
-        lambda size=None: brief(by_group, ROWS % 2, size, Y, eta=1).predict(np.array([2]), size),
-        "an effect for it that no row uses",
+        lambda size=None: two_groups(size=size).predict(np.array([2]), size),
+        "an effect for it that no row uses.*a site that the fit does not visit",
         {"size": 3},
+        lambda: two_groups(with_newcomers).predict(np.array([2]), 1),
+    ),
+    "another number of groups": (
+        lambda size=3: two_groups(size=None).predict(np.array([0]), size),
+        "Keep its size as it was in the fit",
+        {"size": 2},
+    ),
+    "groups counted from 1": (
+        lambda first=1: two_groups(with_newcomers).predict(first + np.arange(2), 0),
+        "Use the fit's numbers for the groups",
+        {"first": 0},
+    ),
+    "a network that JAX computes": (
+        partial(network, xp=jnp),
+        "measured by simulation.*observed as a NumPy array",
+        {"xp": np},
     ),
     "repeated names in another order": (
         lambda order=(2, 0, 1): brief(on_columns, REPEATED, Y, eta=1).predict(
