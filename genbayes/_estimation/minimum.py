@@ -80,10 +80,20 @@ def _past_ties(problem: Minimisation, z: np.ndarray, cov_root: np.ndarray) -> np
     if step > _TIE_STEPS[1]:
         return None
     crossed = partial(_kinks_crossed, problem, z, noise)
-    tied = crossed(step * cov_root.T)
-    # Any minimum of a kinked loss has as many rows on a kink as there are parameters.
-    tied = np.where(tied > 2 * len(z) + 1, tied, 0)
-    if not tied.any() or np.any(crossed(100 * step * cov_root.T) > 2 * tied + 2 * len(z) + 1):
+
+    def tied_along(root: np.ndarray) -> np.ndarray:
+        # Any minimum of a kinked loss has as many rows on a kink as there are parameters.
+        return np.where((tied := crossed(step * root.T)) > 2 * len(z) + 1, tied, 0)
+
+    if not tied_along(cov_root).any():
+        return None
+    # Along a scale every row bends, and would seem to cross a kink. So the coordinates that meet no
+    # ties are confined to as few columns as possible.
+    widths = 1 / np.linalg.norm(whitening.inverse_of(cov_root), axis=0)
+    is_smooth = tied_along(np.diag(widths)) == 0
+    cov_root = cov_root @ np.linalg.qr(cov_root[is_smooth].T, mode="complete")[0]
+    tied = tied_along(cov_root)
+    if np.any(crossed(100 * step * cov_root.T) > 2 * tied + 2 * len(z) + 1):
         return None
     wide = cov_root
     for _ in range(_MAX_WIDENINGS):

@@ -39,7 +39,8 @@ def refuse_ties(share: float) -> NoReturn:
     raise NoEstimate(
         f"{share:.0%} of the rows are tied on a kink of the loss at its minimum, or fitted "
         "exactly, so the estimate would not move from sample to sample and has no standard "
-        f"error. For a response with so few values, use a smooth loss or a likelihood. {WAY_OUT}"
+        f"error. For a response with so few values, use a smooth loss or a discrete likelihood. "
+        f"{WAY_OUT}"
     )
 
 
@@ -53,6 +54,7 @@ def refuse_no_replicate() -> NoReturn:
 
 def refuse_one_unit(problem: Minimisation) -> NoReturn:
     raise ValueError(
-        f"J is singular: 1 independent {problem.design.unit} cannot measure a sampling spread. If "
-        "the data are many observations, give them a plate of rows; or fix eta."
+        f"J is singular: one {problem.design.unit.removesuffix('s')} cannot measure a sampling "
+        "spread. If the data are many observations, do not sum their terms, and give them a plate "
+        "of rows; or fix eta."
     )

@@ -43,7 +43,7 @@ _DOUBTS = {
 _COARSE = (
     "Many rows are tied at the estimate, and the next value is further off than its standard "
     "error, so it moves in jumps that no interval describes well. Add uniform noise of one step's "
-    "width to the response, or use a smooth loss or a likelihood."
+    "width to the response, or use a smooth loss or a discrete likelihood."
 )
 
 

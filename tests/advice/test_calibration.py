@@ -51,7 +51,7 @@ def collinear(X, verb=gb.estimate):
 REFUSALS = {
     "ties": (
         partial(mean_of, y=1.0 * (np.arange(40) < 12), loss=MEDIAN),
-        "tied on a kink.*smooth loss or a likelihood.*fix eta.*SafeBayes",
+        "tied on a kink.*smooth loss or a discrete likelihood.*fix eta.*SafeBayes",
         {"loss": SQUARED},
         *WAY_OUT,
     ),

@@ -154,3 +154,16 @@ def test_loo_beside_a_bound_agrees_with_refits(rng):
         exact.append(np.mean((y[row] - refit[(refit > 0).all(1)] @ X[row]) ** 2))
     optimism = gb.loo(result).loss - in_sample.sum()
     assert optimism == pytest.approx(np.sum(exact) - in_sample.sum(), rel=0.3)
+
+
+def test_ties_are_seen_beside_an_unknown_scale():
+    def laplace(y):
+        centre = numpyro.sample("centre", dist.Normal(0, 10))
+        numpyro.sample(
+            "y", dist.Laplace(centre, numpyro.sample("scale", dist.HalfNormal(5))), obs=y
+        )
+
+    found = gb.estimate(laplace, np.random.default_rng(1).laplace(1, 2, 200).round())
+    assert "rows are tied" in found.notices[0]
+    # Without rounding, the median of 200 such values has an error of 0.14.
+    assert found.std_errors["centre"] > 0.1
