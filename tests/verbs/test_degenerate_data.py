@@ -56,7 +56,7 @@ def test_perfect_separation_gives_the_posterior_of_a_grid_and_a_finite_loo():
     ("model", "X", "y", "cause"),
     [
         (regression, X[:0], Y[:0], "no rows"),
-        (regression, X[:1], Y[:1], "1 independent rows"),
+        (regression, X[:1], Y[:1], "one row cannot"),
         (regression, WIDE, Y[:5], "more (parameters )?than (the )?rows"),
         (logistic, X, X[:, 1] > 0, "separation"),
         (concave, X, Y, "unbounded below"),

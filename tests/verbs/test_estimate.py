@@ -85,10 +85,10 @@ RARE = np.column_stack([X[:, 0], X[:, 1] > 0.5])
     ("model", "args", "dependence", "message"),
     [
         (regression, (np.ones((200, 2)), Y), None, r"do not identify \['beta'\].*Sandwich"),
-        (regression, (X[:1], Y[:1]), None, "1 independent rows"),
+        (regression, (X[:1], Y[:1]), None, "one row cannot"),
         (regression, (X, X @ [1, 2]), None, "exactly"),
         (regression, (X, Y, lambda act, obs: act * obs), None, "unbounded below"),
-        (regression, (X, Y), gb.Clusters(np.zeros(200)), r"1 independent clusters.*fix eta"),
+        (regression, (X, Y), gb.Clusters(np.zeros(200)), r"one cluster cannot.*fix eta"),
         (regression, (np.eye(5), Y[:5]), None, r"exactly.*fix eta"),
         (logistic, (X, X[:, 1] > 0), None, r"infinity.*fix eta"),
         (
