@@ -13,8 +13,8 @@ from genbayes._scoring.importance import effective_size, relative_weights
 _PRIOR_DRAWS, _FEWEST_EFFECTIVE = 1000, 50
 # A normal's draws lie about √d sds from its mode, and almost never this many sds further.
 _FAR_SDS = 4
-# The share is only rough, so a smaller one raises no notice.
-_NOTABLE_SHARE = 0.2
+# A smaller share would hardly move the ends of a 95% interval.
+_NOTABLE_SHARE = 0.01
 
 
 def _squared_distance(z: np.ndarray, centre: np.ndarray, cov_root: np.ndarray) -> np.ndarray:

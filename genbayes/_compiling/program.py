@@ -24,11 +24,28 @@ PROGRAMS_KEPT = 16
 # A batch makes no array over 16 MB. A short list of inputs is padded, so its length is capped too.
 _BATCH_ELEMENTS = 2**21
 _LARGEST_BATCH = 128
+# An accelerator has no cache to stay within, and needs large batches to be busy.
+_ACCELERATOR_ROOM = 16
 # XLA fuses these into their consumers for nothing, whereas storing their results costs memory.
 _NOT_STORED = {"broadcast_in_dim", "reshape", "squeeze", "copy"}
 
 # A function of a program, the name of an entry, the data, and a batch of each input.
 OnBatch = Callable[..., Any]
+
+
+def batch_size(entries: int) -> int:
+    """For how many inputs to evaluate code at once, if each makes an array of so many entries."""
+    room = _BATCH_ELEMENTS * (1 if jax.default_backend() == "cpu" else _ACCELERATOR_ROOM)
+    return int(np.clip(room // entries, 1, _LARGEST_BATCH))
+
+
+def in_batches(function: Callable[..., Any], size: int, *inputs: Any) -> Iterator[Any]:
+    """`function` of one batch of the inputs after another. The last is padded to the same size."""
+    total = len(jax.tree.leaves(inputs)[0])
+    for start in range(0, total, size):
+        padded = np.minimum(np.arange(start, start + size), total - 1)
+        result = function(*jax.tree.map(lambda x, rows=padded: x[rows], inputs))
+        yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
 
 
 def _split_off_data_work(jaxpr: Jaxpr, num_fixed: int, hot: Sequence[Any]) -> tuple[Jaxpr, Jaxpr]:
@@ -93,13 +110,16 @@ class Program:
         hot = [self._jaxpr.outvars[i] for i in jax.tree.leaves(self._positions(self._hot))]
         return _split_off_data_work(self._jaxpr, self._num_fixed, hot)
 
-    def batch_size(self, name: str) -> int:
-        """For how many inputs to evaluate an entry at once, so that no array grows large."""
+    def largest(self, name: str) -> int:
+        """The size of the largest array that is made on the way to an entry."""
         if name not in self._sizes:
             jaxpr = self.select(name)
             made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
             self._sizes[name] = jaxprs.largest([*jaxpr.outvars, *made])
-        return int(np.clip(_BATCH_ELEMENTS // self._sizes[name], 1, _LARGEST_BATCH))
+        return self._sizes[name]
+
+    def batch_size(self, name: str) -> int:
+        return batch_size(self.largest(name))
 
     def precomputed(self, fixed: list[Any]) -> list[Any]:
         """The results of the work on the data alone, which need not be done again at each step."""
@@ -189,16 +209,10 @@ class Traced:
     def stream(self, name: str, *inputs: Any, apply: OnBatch = _call_batch) -> Iterator[Any]:
         """One entry of the function's result, for one batch of the inputs after another.
 
-        The last batch is padded, so that all share their compiled code. `apply` may compute
-        something else from the entry, such as its gradient.
+        `apply` may compute something else from the entry, such as its gradient.
         """
-        total, size = len(jax.tree.leaves(inputs)[0]), self.program.batch_size(name)
-        compiled = self.program.compiled(apply, name)
-        for start in range(0, total, size):
-            padded = np.minimum(np.arange(start, start + size), total - 1)
-            batch = jax.tree.map(lambda x, rows=padded: x[rows], inputs)
-            result = compiled(self.data, *batch)
-            yield jax.tree.map(lambda x, stop=total - start: np.asarray(x)[:stop], result)
+        compiled = partial(self.program.compiled(apply, name), self.data)
+        return in_batches(compiled, self.program.batch_size(name), *inputs)
 
     def map(self, name: str, *inputs: Any, apply: OnBatch = _call_batch) -> Any:
         """The batches of `stream`, joined into one result for each of the inputs."""

@@ -1,5 +1,6 @@
 """The compiled functions of a target: its total loss under row weights, and its derivatives."""
 
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,9 +11,12 @@ import numpy as np
 from genbayes._compiling import quadratic
 from genbayes._compiling.blocks import Blocked, total_in_blocks, weighted_sum
 from genbayes._compiling.jaxprs import size_of, type_of, uses
-from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced
+from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced, batch_size, in_batches
 from genbayes._compiling.quadratic import Quadratic
 from genbayes._compiling.trial import unless_it_fails
+
+# A block of rows stays in the cache for this many points.
+_BATCH_IN_BLOCKS = 32
 
 
 def total_loss(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> jax.Array:
@@ -58,6 +62,26 @@ def evaluated(
     compiled, size = traced.program.compiled(evaluate, len(z)), len(z)
     out = np.asarray(compiled(traced.data, prepared, np.concatenate([seen, z, weights])))
     return out[0], out[1 : size + 1], out[size + 1 : 2 * size + 1], out[2 * size + 1 :]
+
+
+def _energies(program: Program, data: list[Any], prepared: Any, seen: Any, z: Any) -> jax.Array:
+    losses = jax.vmap(partial(total_loss, program, data, prepared))(seen)
+    return losses - jax.vmap(partial(program.call, data, "log_prior"))(z)
+
+
+def cost(traced: Traced, prepared: Any) -> int:
+    """About how many numbers are computed for the total loss and the log prior at one point."""
+    rows = (
+        len(prepared.slope) if isinstance(prepared, Quadratic) else traced.program.largest("terms")
+    )
+    return max(rows, traced.program.largest("log_prior"))
+
+
+def energies(traced: Traced, prepared: Any, seen: np.ndarray, z: np.ndarray) -> Iterator[Any]:
+    """The total loss at each row of `seen`, less the log prior at that of `z`, batch by batch."""
+    size = _BATCH_IN_BLOCKS if isinstance(prepared, Blocked) else batch_size(cost(traced, prepared))
+    compiled = partial(traced.program.compiled(_energies), traced.data, prepared)
+    return in_batches(compiled, size, seen, z)
 
 
 def _slopes(program: Program, name: str, data: list[Any], points: Any, directions: Any) -> Any:

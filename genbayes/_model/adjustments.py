@@ -104,8 +104,8 @@ class BoundedAdjustment(NamedTuple):
 
     def penalty(self, z: Any) -> tuple[Any, Any]:
         offset, slopes = self.scale(z)
-        residual = self.root @ (offset - self.estimate)
-        return residual @ residual / 2, slopes * (residual @ self.root)
+        residual = (offset - self.estimate) @ self.root.T
+        return (residual**2).sum(-1) / 2, slopes * (residual @ self.root)
 
     def influence(self, z: np.ndarray) -> tuple[np.ndarray, float]:
         return self.centre + _SHORT * self.linear(self.linear(self.scale(z)[0])), 1 / _SHORT

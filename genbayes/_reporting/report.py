@@ -96,7 +96,7 @@ def _selected(summary: pd.DataFrame, sites: list[str]) -> pd.DataFrame:
 def _overview(findings: Findings) -> dict[str, Any]:
     summary = findings.summary()
     return {
-        "description": wording.description(findings.record),
+        "description": wording.description(findings),
         "notices": findings.notices,
         "remarks": wording.remarks(findings.record),
         "verdict": wording.verdict(findings),

@@ -15,13 +15,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def description(record: Record) -> list[str]:
-    """What was fitted, at what rate, and with how many draws."""
+def description(findings: Findings) -> list[str]:
+    """What was fitted, at what rate, and with how many draws from which sampler."""
+    record = findings.record
     chains, draws = record.shape
     return [
         f"Fit of {record.model}, a {record.kind} on {record.rows}",
         f"eta = {record.eta:.4g}, {record.selector._origin.format(record.rate)}",
-        f"{counted(chains, 'chain')} of {counted(draws, 'draw')}",
+        f"{counted(chains, 'chain')} of {counted(draws, 'draw')}, by {findings.health.sampler}",
     ]
 
 
@@ -33,8 +34,9 @@ def verdict(findings: Findings) -> str:
         "the search for cuts and kinks": findings.check("smoothness"),
         "the width check": is_checked,
     }
-    *others, last = ["R-hat", "ESS", *findings.health.checks, *(name for name in ran if ran[name])]
-    checks = f"{', '.join(others)} and {last} show no problem."
+    *others, last = [*findings.health.checks, *(name for name in ran if ran[name])]
+    checks = f"{', '.join(others)} and {last} show" if others else f"{last} shows"
+    checks = f"{checks[0].upper()}{checks[1:]} no problem."
     # Only a file from an earlier release can lack both the check and a notice that says so.
     if not is_checked and needs_check(record):
         return f"Verdict: {checks} The widths could not be checked."
@@ -51,5 +53,5 @@ def printout(findings: Findings) -> str:
     table = shown.to_string(formatters=formats, max_rows=_PRINTED_ROWS)
     items = [textwrap.fill(f"- {n}", _LINE_WIDTH, subsequent_indent="  ") for n in findings.notices]
     notes = [textwrap.fill(remark, _LINE_WIDTH) for remark in remarks(findings.record)]
-    lines = [*description(findings.record), "", table, "", *notes, verdict(findings), *items]
+    lines = [*description(findings), "", table, "", *notes, verdict(findings), *items]
     return "\n".join(lines)

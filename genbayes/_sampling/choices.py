@@ -3,22 +3,30 @@
 from typing import NamedTuple
 
 from genbayes._sampling.engine import Engine
+from genbayes._sampling.metropolis.engine import Metropolis
 from genbayes._sampling.nuts.engine import MAX_DENSE_MASS, Nuts
 from genbayes._sampling.nuts.kernel import Kernel
 from genbayes._sampling.search.starts import Starts
 from genbayes._sampling.workers import Workers
-from genbayes._scoring.settings import check_count
+from genbayes._scoring.settings import check_count, check_option
+
+_USUAL_DEPTH = 10
 
 
-class NutsOptions(NamedTuple):
+class SamplerOptions(NamedTuple):
+    sampler: str = "auto"
     target_accept_prob: float | None = None
-    max_tree_depth: int = 10
+    max_tree_depth: int | None = None
     dense_mass: bool | None = None
 
 
-def engine_for(workers: Workers, options: NutsOptions, starts: Starts) -> Engine:
-    """The engine for the target of `starts`."""
-    accept_prob, depth, is_dense = options
+def engine_for(workers: Workers, options: SamplerOptions, starts: Starts) -> Engine:
+    """The engine for the target of `starts`. Any option of NUTS that is set selects NUTS."""
+    sampler, accept_prob, depth, is_dense = options
+    check_option("sampler", sampler, ("auto", "nuts"))
+    if options == SamplerOptions():
+        return Metropolis(starts, workers, Kernel(_USUAL_DEPTH))
+    depth = _USUAL_DEPTH if depth is None else depth
     check_count("max_tree_depth", depth, 1, 20)
     if not (accept_prob is None or 0 < accept_prob < 1):
         raise ValueError(f"target_accept_prob must lie between 0 and 1, not {accept_prob}.")

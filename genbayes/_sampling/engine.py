@@ -15,13 +15,14 @@ from genbayes._sampling.workers import Workers
 
 
 class Draws(NamedTuple):
-    """Unconstrained draws `z` and the engine's `statistics`, each shaped (chain, draw, ...).
+    """Unconstrained draws `z` and the `statistics` of the `engine` that made them.
 
-    The statistics have ArviZ's names, and include `lp`, the log density that was sampled.
-    `cov_root` is a square root of a rough posterior covariance, and `mode` is the mode that the
-    chains began at, if any. Only the engine can read `warm_start`.
+    Both are shaped (chain, draw, ...). The statistics have ArviZ's names, and include `lp`, the log
+    density that was sampled. `cov_root` is a square root of a rough posterior covariance, and
+    `mode` is the mode that the chains began at, if any. Only the engine can read `warm_start`.
     """
 
+    engine: "type[Engine]"
     z: np.ndarray
     statistics: dict[str, np.ndarray]
     cov_root: np.ndarray
@@ -47,8 +48,9 @@ class ByChain(NamedTuple):
 
 
 class Health(NamedTuple):
-    """An engine's judgement of its draws: the `checks` that it names, and what they should show."""
+    """A `sampler`'s judgement of its draws: the `checks` it names, and what they should show."""
 
+    sampler: str
     notices: list[str]
     checks: list[str]
     standard: str
@@ -120,7 +122,7 @@ class Engine(ABC):
     @staticmethod
     def health(statistics: dict[str, np.ndarray]) -> Health:
         """The engine's own diagnostics. They need no model, so a loaded fit has them too."""
-        return Health([], [], "", {})
+        return Health("an unknown sampler", [], ["R-hat", "ESS"], "", {})
 
 
 @dataclass

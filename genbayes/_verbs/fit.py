@@ -15,7 +15,7 @@ from genbayes._fit import Fit
 from genbayes._rates.choices import as_selector
 from genbayes._rates.selector import Selector
 from genbayes._reporting.conversion import axis_labels, axis_names
-from genbayes._sampling.choices import NutsOptions, engine_for
+from genbayes._sampling.choices import SamplerOptions, engine_for
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import seed_of
 from genbayes._sampling.workers import Interrupted, Workers
@@ -38,14 +38,15 @@ def fit(
     num_chains: int = 4,
     progress_bar: bool = True,
     executor: Executor | None = None,
+    sampler: str = "auto",
     target_accept_prob: float | None = None,
-    max_tree_depth: int = 10,
+    max_tree_depth: int | None = None,
     dense_mass: bool | None = None,
     init_strategy: Callable[..., Any] | None = None,
     dims: Mapping[str, Iterable[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
 ) -> Fit:
-    """Sample the posterior prior(θ) · exp(−eta · Σ lossᵢ(θ)) with NUTS.
+    """Sample the posterior prior(θ) · exp(−eta · Σ lossᵢ(θ)).
 
     The loss of a row is its loss or score factor, or minus its log likelihood. Ctrl-C during the
     final draws returns those already made, with a notice.
@@ -73,7 +74,7 @@ def fit(
     rng_key
         An integer or a JAX key. The same key gives the same draws.
     num_warmup
-        The most steps of adaptation. A nearly normal posterior needs fewer.
+        The most steps of adaptation for NUTS.
     num_samples
         Draws per chain.
     num_chains
@@ -83,11 +84,15 @@ def fit(
     executor
         A `concurrent.futures` executor that runs chains, grid points, shuffles and bootstrap
         replicates in place of local threads.
+    sampler
+        With "auto", a nearly normal posterior is sampled by Metropolis with independent proposals,
+        which is many times faster, and any other by NUTS. "nuts" always runs NUTS, and so does
+        setting any of the next three options.
     target_accept_prob
         NUTS's target acceptance rate. By default it is 0.8, and warm-up raises it to 0.95 and then
         0.99 if it keeps meeting divergences.
     max_tree_depth
-        NUTS takes at most 2 to this power leapfrog steps per draw.
+        NUTS takes at most 2 to this power leapfrog steps per draw. By default it is 10.
     dense_mass
         Whether whitening removes correlations as well as scales. By default it does, for up to 400
         parameters, and for up to 2,000 if an array of the data is as large as the dense matrix.
@@ -115,7 +120,7 @@ def fit(
     seed = seed_of(rng_key)
     starting, choosing, sampling = np.random.default_rng(seed).spawn(3)
     given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
-    options = NutsOptions(target_accept_prob, max_tree_depth, dense_mass)
+    options = SamplerOptions(sampler, target_accept_prob, max_tree_depth, dense_mass)
     make_engine = partial(engine_for, Workers(executor, progress_bar), options)
     problem = problem_of(given, starting, make_engine, num_chains, num_samples)
     target = problem.target
@@ -150,7 +155,7 @@ def fit(
         rows=str(problem.design),
         rate=repr(selector),
         selector=type(selector),
-        engine=type(problem.engine),
+        engine=draws.engine,
         eta=float(choice.eta),
         seed=seed,
         parameters=[latent.name for latent in target.latents],

@@ -12,7 +12,7 @@ from genbayes._rates.choices import as_selector
 from genbayes._rates.costs import Costs, is_noise, one_nat
 from genbayes._rates.selector import Selector
 from genbayes._rates.sequential import Pass, checked_scorer
-from genbayes._sampling.choices import NutsOptions, engine_for
+from genbayes._sampling.choices import SamplerOptions, engine_for
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import new_seed, seed_of
 from genbayes._sampling.workers import Workers
@@ -132,7 +132,7 @@ def prequential(
     check_count("num_samples", num_samples, 64, 100_000)
     rng = np.random.default_rng(seed_of(rng_key))
     given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
-    make_engine = partial(engine_for, Workers(None, progress_bar), NutsOptions())
+    make_engine = partial(engine_for, Workers(None, progress_bar), SamplerOptions())
     problem = problem_of(given, rng, make_engine, 1, num_samples)
     target = problem.target
     variants = ("predictive",) * target.is_likelihood + ("randomized", "in-model")

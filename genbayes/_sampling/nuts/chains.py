@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from genbayes._sampling.engine import Draws
+from genbayes._sampling.engine import Draws, Engine
 from genbayes._sampling.nuts.kernel import STATISTICS, Chain, ChainDraws
 from genbayes._sampling.search.modes import Mode
 
@@ -26,7 +26,7 @@ def is_stuck(made: list[ChainDraws]) -> bool:
     return any(draws.statistics["diverging"].mean() > _STUCK_SHARE for draws in made)
 
 
-def stack(made: list[ChainDraws], group: ChainGroup) -> Draws:
+def stack(engine: type[Engine], made: list[ChainDraws], group: ChainGroup) -> Draws:
     """The draws of several chains, cut to the length of the shortest, under ArviZ's names."""
     count, chains = min(len(draws.z) for draws in made), [draws.end for draws in made]
     found = {name: np.stack([x.statistics[name][:count] for x in made]) for name in STATISTICS}
@@ -39,14 +39,14 @@ def stack(made: list[ChainDraws], group: ChainGroup) -> Draws:
         "lp": -found["potential_energy"],
     }
     z = np.stack([draws.z[:count] for draws in made])
-    return Draws(z, statistics, group.cov_root, group.mode, group._replace(chains=chains))
+    return Draws(engine, z, statistics, group.cov_root, group.mode, group._replace(chains=chains))
 
 
-def salvage(made: list[ChainDraws | None], group: ChainGroup) -> Draws | None:
+def salvaged(made: list[ChainDraws | None]) -> list[ChainDraws]:
     """The draws of interrupted chains, less any chain with under a tenth of the longest's.
 
     A small pool may hardly have begun some chains, and all are cut to the shortest.
     """
     begun = [draws for draws in made if draws is not None]
     longest = max((len(draws.z) for draws in begun), default=0)
-    return stack([x for x in begun if 10 * len(x.z) > longest], group) if longest else None
+    return [draws for draws in begun if 10 * len(draws.z) > longest]

@@ -10,20 +10,19 @@ import numpy as np
 from genbayes._model.target import Objective, Weighting
 from genbayes._sampling.engine import Draws, Engine
 from genbayes._sampling.nuts import adaptation
-from genbayes._sampling.nuts.chains import ChainGroup, is_stuck, salvage, stack
+from genbayes._sampling.nuts.chains import ChainGroup, is_stuck, salvaged, stack
 from genbayes._sampling.nuts.following import NutsFollower
 from genbayes._sampling.nuts.health import health
 from genbayes._sampling.nuts.kernel import Chain, ChainDraws, ChainTask, Kernel
 from genbayes._sampling.search import modes
 from genbayes._sampling.search.convergence import MAX_ROUNDING
-from genbayes._sampling.search.starts import NEGLIGIBLE
+from genbayes._sampling.search.starts import MAX_DENSE_ON_LARGE_DATA, NEGLIGIBLE
 from genbayes._sampling.search.whitening import coordinate_widths, unwhiten
 from genbayes._sampling.seeds import new_seed
 from genbayes._sampling.workers import Interrupted, in_background
 
-# A dense covariance pays up to the first size, and up to the second if the data are as large.
+# A dense covariance pays up to this size, and further if the data are as large.
 MAX_DENSE_SIZE = 400
-MAX_DENSE_ON_LARGE_DATA = 2_000
 # The most parameters for which a user may ask for one.
 MAX_DENSE_MASS = 5_000
 # Away from a mode the widths are rough, so a chain begins with a cautious step.
@@ -61,9 +60,19 @@ class Nuts(Engine):
         task = ChainTask(Chain(origin, 1.0), self._as_root(origin), steps=0, seed=0)
         in_background(partial(self.kernel.run, target, Weighting(np.ones(target.num_rows))), task)
 
-    def start(self, weighting: Weighting, num_chains: int, rng: np.random.Generator) -> ChainGroup:
-        """Chains round the modes if the mass lies there, and otherwise at the starting points."""
-        objective, found = self.target.objective(weighting), self.starts.usable_modes(weighting)
+    def start(
+        self,
+        weighting: Weighting,
+        num_chains: int,
+        rng: np.random.Generator,
+        found: list[modes.Mode] | None = None,
+    ) -> ChainGroup:
+        """Chains round the modes if the mass lies there, and otherwise at the starting points.
+
+        `found` holds the modes, if they have been sought already.
+        """
+        objective = self.target.objective(weighting)
+        found = self.starts.usable_modes(weighting) if found is None else found
         accept_prob = self.target_accept_prob or adaptation.USUAL_ACCEPT_PROB
         if found and (best := found[0]).cov_root is not None:
             is_unbounded = any(mode.ran_away for mode in found)
@@ -144,9 +153,10 @@ class Nuts(Engine):
         num_chains: int = 1,
         near: ChainGroup | None = None,
         label: str | None = None,
+        found: list[modes.Mode] | None = None,
     ) -> Draws:
         if near is None:
-            group = self.start(weighting, num_chains, rng)
+            group = self.start(weighting, num_chains, rng, found)
         else:
             group = near._replace(chains=(near.chains * num_chains)[:num_chains])
             group = self.restart_if_lost(weighting, group, rng)
@@ -158,8 +168,9 @@ class Nuts(Engine):
             try:
                 group, made = self.advance(weighting, group, num_samples, rng, on_steps=bar.update)
             except Interrupted as stop:
-                raise Interrupted(salvage(stop.made, group)) from None
-        draws = stack(made, group)
+                made = salvaged(stop.made)
+                raise Interrupted(stack(Nuts, made, group) if made else None) from None
+        draws = stack(Nuts, made, group)
         mode = group.mode if near is None else None
         self.starts.check_stayed(weighting, draws.flat, draws.energy, is_stuck(made), mode)
         if np.spacing(abs(draws.energy).min()) > MAX_ROUNDING:

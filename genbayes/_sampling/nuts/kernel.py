@@ -19,7 +19,7 @@ from genbayes._compiling.totals import total_loss
 from genbayes._model.adjustments import FREE_ADJUSTMENT_SIZE, Adjustment, CurvatureAdjustment
 from genbayes._model.target import Target, Weighting
 from genbayes._sampling.nuts.keys import key_at
-from genbayes._sampling.search.whitening import unwhiten
+from genbayes._sampling.search.whitening import far_points, unwhiten
 from genbayes._sampling.workers import current_channel
 
 STATISTICS = ("potential_energy", "energy", "accept_prob", "num_steps", "diverging")
@@ -49,13 +49,6 @@ class ChainTask(NamedTuple):
     steps: int
     seed: int
     target_accept_prob: float | None = None
-
-    @property
-    def region(self) -> np.ndarray:
-        """The start, and two points three sds from it in every whitened coordinate."""
-        size = len(self.chain.z)
-        signs = np.stack([np.zeros(size), np.ones(size), np.sign(np.cos(np.arange(size) ** 2))])
-        return self.chain.z + unwhiten(self.cov_root, 3 * signs)
 
 
 class ChainDraws(NamedTuple):
@@ -174,7 +167,8 @@ class Kernel:
         size, adjustment = len(task.chain.z), weighting.adjustment
         if adjustment is None and size <= FREE_ADJUSTMENT_SIZE:
             adjustment = CurvatureAdjustment(np.zeros(size), np.eye(size))
-        region = adjustment(task.region) if adjustment else task.region
+        region = far_points(task.chain.z, task.cov_root)
+        region = adjustment(region) if adjustment else region
         traced, prepared = target.fastest_total(weighting.weights, region)
         posterior = prepared, adjustment, task.chain.z, task.cov_root
         log_step = np.log(task.chain.step_size)

@@ -12,8 +12,9 @@ from genbayes._sampling.search.convergence import CENTRE_OR_RESCALE, MAX_ROUNDIN
 from genbayes._sampling.search.modes import Mode
 from genbayes._sampling.search.whitening import secant_curvature
 
-# Past this many parameters, a mode with its curvature costs more than it saves.
-MAX_MODE_SIZE = 200
+# Past this many parameters, a mode with its curvature costs more than it saves. Beside a matrix of
+# data that is as large as that curvature, the limit is the second.
+MAX_MODE_SIZE, MAX_DENSE_ON_LARGE_DATA = 200, 2_000
 # A place that is this many nats less probable than another holds no mass beside it.
 NEGLIGIBLE = 10
 # Descents find the height of a mode to about this many nats.
@@ -96,7 +97,11 @@ class Starts:
 
         It is an error if they show that the posterior is improper, or lost in rounding.
         """
-        found = self.find_modes(weighting) if self.target.size <= MAX_MODE_SIZE else []
+        size, data = self.target.size, self.target.traced.constants
+        is_cheap = size <= MAX_DENSE_ON_LARGE_DATA and any(
+            x.ndim > 1 and x.size >= size**2 for x in data
+        )
+        found = self.find_modes(weighting) if size <= MAX_MODE_SIZE or is_cheap else []
         if found and all(mode.ran_away for mode in found):
             self._refuse_runaway()
         if found and self._is_lost_in_rounding(weighting, found[0]):

@@ -36,6 +36,12 @@ def unwhiten(cov_root: Any, u: Any) -> Any:
     return u * cov_root if cov_root.ndim == 1 else u @ cov_root.T
 
 
+def far_points(z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
+    """`z`, and two points three sds from it in every whitened coordinate."""
+    signs = np.stack([0 * z, np.ones(len(z)), np.sign(np.cos(np.arange(len(z)) ** 2))])
+    return z + unwhiten(cov_root, 3 * signs)
+
+
 def symmetric(matrix: np.ndarray) -> np.ndarray:
     return (matrix + matrix.mT) / 2
 

@@ -1,0 +1,1 @@
+"""Metropolis with independent proposals, for posteriors that are nearly normal."""
