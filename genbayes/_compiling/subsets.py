@@ -113,14 +113,14 @@ class Subsets:
         """The version of this size on these rows, and their weights with 0 for the filling."""
         return self._on(rows, size), np.pad(weights, (0, size - len(rows)))
 
-    def merged(self, weights: np.ndarray) -> tuple[Traced, np.ndarray]:
-        """The smallest version that has the same weighted total, and the weights to give it."""
+    def merged(self, weights: np.ndarray, fewest: int = 0) -> tuple[Traced, np.ndarray]:
+        """The smallest version, of `fewest` rows or more, with the same total, and its weights."""
         rows, summed = np.arange(self._num_rows), weights
         if self._num_rows // _SHRINKAGE >= _FEWEST_ROWS and self._code and self._repeats:
             labels, rows = self._repeats
             summed = np.bincount(labels, weights)
         used = np.flatnonzero(summed)
-        size = self._size_for(len(used))
+        size = self._size_for(max(len(used), fewest))
         if size == self._num_rows:
             return self._whole, weights
         return self._weighted(rows[used], summed[used], size)

@@ -13,7 +13,9 @@ from genbayes._estimation.hessians import Hessians
 _BUDGET = 2e9
 # However large the model, the overlaps between this many of the weightiest units are counted.
 _FEWEST_OVERLAPS = 50
-_MAX_ENTRIES = 10_000_000
+# Overlaps that would change the df by less than this share are left out.
+_NEGLIGIBLE = 1e-3
+_MAX_ENTRIES = 20_000_000
 _MAX_ROTATIONS = 30
 # Enough to break a tie between directions, and too little to reorder any others.
 _TIE_BREAK = 1e-3
@@ -45,14 +47,15 @@ def bias_and_df(
     found = []
     for columns in np.array_split(c, min(count, 1 + count * len(leverage) // _MAX_ENTRIES), 1):
         x = units.vectors @ columns
-        diagonal, lengths = diagonal_of @ x**2, lengths_of @ x**2
-        overlaps = [
-            _overlaps(units, stretch * a, b, most) for a, b in zip(x.T, lengths.T, strict=True)
-        ]
-        bias = units.repeats @ diagonal
-        df = bias**2 / (units.repeats @ diagonal**2 + overlaps)
+        squares = x**2
+        diagonal, lengths = diagonal_of @ squares, lengths_of @ squares
+        bias, noise = units.repeats @ diagonal, units.repeats @ diagonal**2
+        # The overlaps come to at most the square of the total length.
+        for j in np.flatnonzero((units.repeats @ lengths) ** 2 > _NEGLIGIBLE * noise):
+            noise[j] += _overlaps(units, stretch * x[:, j], lengths[:, j], most)
+        df = bias**2 / noise
         if stretches is not None:
-            shares = stretches @ (units.by_owner(leverage) @ x**2)
+            shares = stretches @ (units.by_owner(leverage) @ squares)
             df = np.minimum(df, np.maximum(1 / np.sum(shares**2, axis=0) - 1, 1))
         found.append((bias, df))
     bias, df = np.hstack(found)

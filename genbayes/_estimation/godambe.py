@@ -94,7 +94,7 @@ def uncorrected(
 
 def _require_rise(problem: Minimisation, minimum: Minimum, u: np.ndarray) -> None:
     """Refuse a minimum at infinity: no row has a gradient along it, and the loss does not rise."""
-    eta, z, cov_root, _ = minimum
+    eta, z, cov_root, *_ = minimum
     loss = problem.target.objective(problem.at(eta), prior=0)
     values, vectors = np.linalg.eigh(outer_sum(u, problem.design.counts))
     for step in (cov_root @ vectors[:, values < NO_VARIABILITY]).T:
@@ -107,7 +107,7 @@ def _frame_at_minimum(
     problem: Minimisation, known: Identification, rng: np.random.Generator
 ) -> Frame:
     minimum, design = find_minimum(problem, known.modes), problem.design
-    eta, z, cov_root, is_tied = minimum
+    eta, z, cov_root, is_tied, _ = minimum
     u = Frame(problem, eta, z, cov_root, is_smooth=False, is_at_minimum=False).gradients
     _require_rise(problem, minimum, u)
     simulate = problem.simulated_gradients(z, eta * cov_root, rng)

@@ -27,7 +27,7 @@ class Hessians(NamedTuple):
 
     def by_owner(self, weights: np.ndarray) -> sparse.csr_array:
         """The matrix, units by terms, that takes the weighted sum of each unit's terms."""
-        starts = np.searchsorted(self.owners, np.arange(len(self.repeats) + 1))
+        starts = np.r_[0, np.cumsum(np.bincount(self.owners, minlength=len(self.repeats)))]
         shape = len(self.repeats), len(weights)
         return sparse.csr_array((weights, np.arange(len(weights)), starts), shape)
 
@@ -58,6 +58,11 @@ class Hessians(NamedTuple):
 
     def along(self, basis: np.ndarray) -> "Hessians":
         """The same Hessians, in the coordinates of the columns of `basis`."""
+        if np.all(self.owners[1:] > self.owners[:-1]):
+            # No unit has two terms, whose vectors would have to be made orthogonal again.
+            values, vectors = _diagonalised(self.values[:, None], (self.vectors @ basis)[:, None])
+            kept = abs(values[:, 0]) > _NEGLIGIBLE
+            return Hessians(self.owners[kept], values[kept, 0], vectors[kept, 0], self.repeats)
         each = sparse.eye_array(len(self.repeats), format="csr")
         return self._replace(vectors=self.vectors @ basis).grouped(each, self.repeats)
 
@@ -79,7 +84,7 @@ class Hessians(NamedTuple):
 def _diagonalised(values: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors of Σₖ valueₖ vectorₖ vectorₖᵀ, for each of a batch."""
     if values.shape[1] == 1:
-        lengths = np.linalg.norm(vectors, axis=2)
+        lengths = np.sqrt(np.vecdot(vectors, vectors))
         return values * lengths**2, vectors / np.where(lengths > 0, lengths, 1)[..., None]
     axes, triangle = np.linalg.qr(vectors.mT)
     values, rotation = np.linalg.eigh((triangle * values[:, None]) @ triangle.mT)

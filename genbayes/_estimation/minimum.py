@@ -1,10 +1,12 @@
 """The minimum of the total loss, and its curvature there, whether it is smooth or kinked."""
 
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from genbayes._compiling.blocks import MANY_ROWS
 from genbayes._estimation import refusals
 from genbayes._estimation.problem import Minimisation
 from genbayes._model.refusals import describe_undefined
@@ -44,12 +46,14 @@ class Minimum(NamedTuple):
     """At the rate `eta`, the loss rises by about half a nat along each column of `cov_root`.
 
     Where many rows are tied on one kink, `cov_root` instead reaches past them to the next values.
+    If the loss is smooth, `curvature` is Lᵀ (eta · H) L for that `cov_root` L.
     """
 
     eta: float
     z: np.ndarray
     cov_root: np.ndarray
     is_tied: bool = False
+    curvature: np.ndarray | None = None
 
 
 def fine_step(z: np.ndarray, cov_root: np.ndarray) -> float:
@@ -164,11 +168,16 @@ def _refuse(problem: Minimisation, z: np.ndarray, is_blurred: np.ndarray) -> NoR
 
 
 @np.errstate(all="ignore")
-def _minimum_below(problem: Minimisation, z: np.ndarray) -> Minimum:
-    """The local minimum below `z`, whatever the units of the loss and of the parameters."""
+def _minimum_below(problem: Minimisation, z: np.ndarray, cov_root: Any = None) -> Minimum:
+    """The local minimum below `z`, whatever the units of the loss and of the parameters.
+
+    A `cov_root` says that `z` is close to it already, and gives the width there at the rate 1.
+    """
     target, size, counts = problem.target, problem.target.size, problem.design.counts
-    z = _rough_minimum(problem, z)
-    eta, is_curved = rate_of_typical_row(problem, z), False
+    eta, is_curved = 1.0, cov_root is not None
+    if not is_curved:
+        z = _rough_minimum(problem, z)
+        eta = rate_of_typical_row(problem, z)
     for _ in range(_MAX_ROUNDS):
         loss = _loss_at(problem, eta)
         if not is_curved:
@@ -193,7 +202,7 @@ def _minimum_below(problem: Minimisation, z: np.ndarray) -> Minimum:
             elif (wide := _past_ties(problem, z, cov_root)) is not None:
                 return Minimum(eta, z, wide / 2, is_tied=True)
             if ratio < 2:
-                return Minimum(eta, z, cov_root)
+                return Minimum(eta, z, cov_root, curvature=curvature)
         eta, cov_root = eta * ratio, cov_root / np.sqrt(ratio)
     _refuse(problem, z, is_steady & (blur * np.sqrt(ratio) > MAX_ROUNDING))
 
@@ -209,6 +218,10 @@ def find_minimum(problem: Minimisation, modes: list[Mode]) -> Minimum:
     if modes[0].cov_root is None:
         # That descent may have run out on to a plateau, from which no slope leads back.
         rivals.append(problem.starts.points[0])
+    if problem.target.num_rows >= MANY_ROWS and not rivals:
+        # Beside so many rows the prior counts for little, so its mode has done most of the work.
+        with suppress(refusals.NoEstimate):
+            return _minimum_below(problem, modes[0].z, modes[0].cov_root)
     best, refusal = None, None
     for z in [modes[0].z, *rivals]:
         if best is not None:
@@ -260,9 +273,9 @@ def curvature_at(
 
     `spread` is Lᵀ (eta² · J) L.
     """
-    eta, z, cov_root, is_tied = minimum
+    eta, z, cov_root, is_tied, curvature = minimum
     loss = _loss_at(problem, eta)
-    if (curvature := smooth_curvature(loss, z, cov_root)) is not None:
+    if curvature is not None:
         return curvature, True
     # A kinked loss is measured at the width that the calibrated posterior will have.
     curvature = np.eye(len(z))

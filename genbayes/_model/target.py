@@ -25,6 +25,8 @@ MAX_STORED_VALUES = 1_000_000_000
 _MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
 _MAX_MAGNITUDE = 1e10
+# A sketch has one in this many of the rows, which fit the compiled code for a sixteenth of them.
+_SKETCHED = 20
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -180,14 +182,25 @@ class Target:
     def _total_for_search(self, weights: np.ndarray, z: np.ndarray) -> tuple[Traced, Any]:
         """Like `fastest_total`, for the few hundred evaluations of a search that is now at `z`.
 
-        So few repay the compilation of a version on fewer rows only if the rows are very many.
+        They repay the compilation of one version on fewer rows, if the rows are very many.
         """
         traced = self.traced
         if self.num_rows >= MANY_ROWS:
-            traced, weights = self._subsets.merged(weights)
+            traced, weights = self._subsets.merged(weights, self.num_rows // _SKETCHED)
         if traced is self.traced and self._is_quadratic:
             return traced, self._expanded(weights, z)
         return self._summed(traced, weights)
+
+    def sketch(self, weights: np.ndarray) -> np.ndarray | None:
+        """Weights on a few of very many rows, whose total is near that of all and far cheaper."""
+        if self.num_rows < MANY_ROWS:
+            return None
+        # The rows are a device of the search, and the same on every call.
+        fewer = (
+            weights * _SKETCHED * (np.random.default_rng(0).random(len(weights)) < 1 / _SKETCHED)
+        )
+        traced, _ = self._subsets.merged(fewer, self.num_rows // _SKETCHED)
+        return None if traced is self.traced else fewer
 
     def evaluate(
         self, prepared: Any, z: np.ndarray, prior: float, sites: np.ndarray | None = None

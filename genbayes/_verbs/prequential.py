@@ -132,7 +132,7 @@ def prequential(
     check_count("num_samples", num_samples, 64, 100_000)
     rng = np.random.default_rng(seed_of(rng_key))
     given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
-    make_engine = partial(engine_for, Workers(None, progress_bar), SamplerOptions())
+    make_engine = partial(engine_for, Workers(None, progress_bar), SamplerOptions("nuts"))
     problem = problem_of(given, rng, make_engine, 1, num_samples)
     target = problem.target
     variants = ("predictive",) * target.is_likelihood + ("randomized", "in-model")

@@ -148,7 +148,8 @@ class _Attempt:
         proposal = best[0].with_tails(energies)
         if not proposal.tails.sum() < _MOST_IN_TAILS:
             return None
-        return self._draws(energies, proposal, best[1])
+        # Among many coordinates, some effective size will be measured low by chance.
+        return self._draws(energies, proposal, max(best[1], np.log10(target.size)))
 
     def _on_cubic(self, objective: Objective, exact: Energies, proposal: Proposal) -> Draws | None:
         # Far out, a cubic means nothing. That the posterior has no mass there shows in its error.

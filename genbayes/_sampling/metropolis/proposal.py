@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import exprel, gammaln, logsumexp, ndtr
+from scipy.special import exprel, gammaln, ndtr
 
 from genbayes._model.target import Objective
 from genbayes._sampling.search.whitening import on_spectrum, symmetric
@@ -76,7 +76,7 @@ class Proposal(NamedTuple):
         of_t = normaliser - (_T_DF + size) / 2 * np.log1p(square / _T_DF)
         half_cauchy = np.sqrt(8 / np.pi) / (_TAIL_SCALE + x**2 / _TAIL_SCALE)
         shares = np.where(x < 0, *self.tails) * half_cauchy
-        of_tails = logsumexp((x**2 - square[:, None]) / 2 + np.log(shares), axis=1)
+        of_tails = np.logaddexp.reduce((x**2 - square[:, None]) / 2 + np.log(shares), axis=1)
         parts = [np.log(self.normal_share) - square / 2, np.log(self.t_share) + of_t, of_tails]
         return np.logaddexp.reduce(parts)
 

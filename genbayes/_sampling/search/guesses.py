@@ -79,9 +79,10 @@ def find_guesses(target: Target, counts: np.ndarray, z: np.ndarray) -> tuple[np.
     They are robust fits of the model's centres to the observations, the prior's mode, and the best
     of a scan over the prior's range and the values in the data.
     """
-    coordinates = _leading_coordinates(target)
+    coordinates, sketch = _leading_coordinates(target), target.sketch(counts)
     loss = target.objective(Weighting(counts), prior=0)
-    if target.size > MAX_GUESSED_SIZE or _keeps_pulling(loss, z, coordinates, target.may_flatten):
+    rough = loss if sketch is None else target.objective(Weighting(sketch), prior=0)
+    if target.size > MAX_GUESSED_SIZE or _keeps_pulling(rough, z, coordinates, target.may_flatten):
         return ()
     energy, prior = (target.objective(Weighting(w)) for w in (counts, 0 * counts))
     widths = coordinate_widths(prior, z, flat=_FLAT_WIDTH)

@@ -186,6 +186,18 @@ def find_mode(objective: Objective, z: np.ndarray) -> Mode:
         return rough
     if cov_root is None:
         cov_root = np.diag(coordinate_widths(objective, z))
+    return _settled(objective, z, value, cov_root)
+
+
+@np.errstate(all="ignore")
+def find_mode_near(objective: Objective, near: Mode) -> Mode:
+    """The local minimum below the true mode of a similar objective."""
+    assert near.cov_root is not None
+    return _settled(objective, *descend(objective, near.z, near.cov_root), near.cov_root)
+
+
+def _settled(objective: Objective, z: np.ndarray, value: float, cov_root: np.ndarray) -> Mode:
+    """Measure the width and descend by turns, until the point is proved to be a minimum."""
     for _ in range(_FINE_ROUNDS):
         cov_root, is_curved = laplace_root(objective, z, cov_root)
         if rounding(z, cov_root).max() > MAX_ROUNDING:

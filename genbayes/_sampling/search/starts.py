@@ -36,7 +36,19 @@ class Starts:
     guesses: tuple[np.ndarray, ...] = ()
 
     def find_modes(self, weighting: Weighting) -> list[Mode]:
-        """The minimum below each start and each promising guess, with the best true one first."""
+        """The minimum below each start and each promising guess, with the best true one first.
+
+        On very many rows, a sketch of them leads the way if it shows one mode and nothing else.
+        """
+        if not self.guesses and (sketch := self.target.sketch(weighting.weights)) is not None:
+            best, *others = self._search(weighting._replace(weights=sketch))
+            if best.cov_root is not None and all(best.distance(mode.z) < 1 for mode in others):
+                mode = modes.find_mode_near(self.target.objective(weighting), best)
+                if mode.cov_root is not None:
+                    return [mode]
+        return self._search(weighting)
+
+    def _search(self, weighting: Weighting) -> list[Mode]:
         objective = self.target.objective(weighting)
         if weighting.adjustment is not None:
             # A curvature adjustment is fitted to one mode, and would misplace any other.
