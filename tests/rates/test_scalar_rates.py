@@ -4,7 +4,7 @@ import statsmodels.api as sm
 from scipy.stats import norm
 
 import genbayes as gb
-from genbayes._rates import coverage
+from genbayes._rates import bootstrap
 from tests.assertions import assert_within_mcse
 from tests.models import fit, line_data, regression
 
@@ -44,7 +44,8 @@ def exact_bootstrap_rate(y, level):
 @pytest.mark.parametrize("own_chains", [False, True])
 def test_coverage_finds_the_exact_bootstrap_rate(own_chains, monkeypatch):
     if own_chains:
-        monkeypatch.setattr(coverage, "_POOL_DRAWS", 40)
+        monkeypatch.setattr(bootstrap, "_POOL_DRAWS", 40)
+        monkeypatch.setattr(bootstrap, "_MAX_SHIFT_ERROR", 0)
     y = np.random.default_rng(0).exponential(size=200)
     result = fit(regression, np.ones((200, 1)), y, eta=gb.Coverage(level=0.8))
     # With 200 replicates, the log of the squared 80% point has a standard error of 0.126.
@@ -74,3 +75,15 @@ def test_coverage_resamples_clusters_whole():
 def test_a_bad_option_is_refused(make):
     with pytest.raises(ValueError, match="must"):
         make()
+
+
+def test_newton_steps_give_the_coverage_of_each_replicates_own_posterior(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = np.c_[np.ones(5000), rng.normal(size=5000)]
+    y = X.sum(1) + rng.standard_t(5, 5000) * abs(X[:, 1])
+    shifted = fit(regression, X, y, gb.losses.Huber(1.0), eta=gb.Coverage())
+    monkeypatch.setattr(bootstrap, "_MAX_SHIFT_ERROR", 0)
+    exact = fit(regression, X, y, gb.losses.Huber(1.0), eta=gb.Coverage())
+    assert exact.selection.shift_error == 0 < shifted.selection.shift_error
+    # Both have the same replicates. The search ends within 5%, and each pool adds about as much.
+    assert shifted.eta == pytest.approx(exact.eta, rel=0.2)

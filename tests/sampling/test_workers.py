@@ -16,7 +16,8 @@ import pytest
 
 import genbayes as gb
 from genbayes._sampling.workers import Channel
-from tests.models import TOY_DATA, fit, line_data, prequential, regression, toy
+from tests.assertions import assert_moments
+from tests.models import TOY_DATA, fit, line_data, prequential, regression, toy, toy_posterior
 
 pytestmark = pytest.mark.slow
 
@@ -47,21 +48,24 @@ def ctrl_c_after(monkeypatch):
     signal.signal(signal.SIGINT, previous)
 
 
-def test_ctrl_c_keeps_the_draws_already_made(ctrl_c_after):
-    ctrl_c_after(100)
-    stopped = fit(toy, TOY_DATA, eta=1, num_samples=10_000_000)
+@pytest.mark.parametrize(("sampler", "calls"), [("nuts", 100), ("auto", 100), ("auto", 500)])
+def test_ctrl_c_keeps_the_draws_already_made(sampler, calls, ctrl_c_after):
+    ctrl_c_after(calls)
+    stopped = fit(toy, TOY_DATA, eta=1, num_samples=10_000_000, sampler=sampler)
     kept = stopped.get_samples(group_by_chain=True)["theta"]
     assert 0 < kept.shape[1] < 100_000
     assert "interrupted" in stopped.notices[0]
-    whole = fit(toy, TOY_DATA, eta=1, num_samples=kept.shape[1])
-    np.testing.assert_array_equal(kept, whole.get_samples(group_by_chain=True)["theta"])
+    assert_moments(kept, *toy_posterior(TOY_DATA, 1))
+    whole = fit(toy, TOY_DATA, eta=1, num_samples=kept.shape[1], sampler=sampler)
+    if sampler == "nuts":
+        np.testing.assert_array_equal(kept, whole.get_samples(group_by_chain=True)["theta"])
     assert not any("interrupted" in notice for notice in whole.notices)
 
 
 def test_ctrl_c_keeps_the_draws_of_a_pool_that_is_too_small_for_all_the_chains(ctrl_c_after):
     with ThreadPoolExecutor(2) as pool:
         ctrl_c_after(100)
-        stopped = fit(toy, TOY_DATA, eta=1, num_samples=10_000_000, executor=pool)
+        stopped = fit(toy, TOY_DATA, eta=1, num_samples=10_000_000, executor=pool, sampler="nuts")
     assert len(stopped.get_samples(group_by_chain=True)["theta"]) <= 2
     assert "of 4 chains" in stopped.notices[0]
 

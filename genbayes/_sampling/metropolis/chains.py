@@ -1,6 +1,6 @@
 """Chains that accept or reject independent proposals, and how far they must be thinned."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,11 @@ class Walk(NamedTuple):
     energy: np.ndarray
     steps: np.ndarray
     moves: np.ndarray
+
+
+def joined(*parts: Any) -> Any:
+    """Successive proposals, or successive walks, of one chain, end to end."""
+    return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def log_weights(energy: np.ndarray, log_density: np.ndarray) -> np.ndarray:

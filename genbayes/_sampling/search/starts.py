@@ -110,7 +110,7 @@ class Starts:
         It is an error if they show that the posterior is improper, or lost in rounding.
         """
         size, data = self.target.size, self.target.traced.constants
-        is_cheap = size <= MAX_DENSE_ON_LARGE_DATA and any(
+        is_cheap = size <= min(MAX_DENSE_ON_LARGE_DATA, self.target.num_rows) and any(
             x.ndim > 1 and x.size >= size**2 for x in data
         )
         found = self.find_modes(weighting) if size <= MAX_MODE_SIZE or is_cheap else []
