@@ -1,6 +1,7 @@
 """Derivatives of a log density, taken in one direction or one coordinate at a time."""
 
 from collections.abc import Callable
+from math import comb
 from typing import Any
 
 import jax
@@ -35,3 +36,20 @@ def derivatives_up_to(function: Callable[[Array], Array], x: Array, order: int) 
         lambda at: derivatives_up_to(function, at, order - 1), (x,), (jnp.ones_like(x),)
     )
     return [*lower, higher[-1]]
+
+
+def relative_derivatives(of_log_q: list[Array]) -> list[Array]:
+    """1, q′/q, q″/q, … from (log q)′, (log q)″, …, by Leibniz's rule for q′ = q · (log q)′."""
+    ratios: list[Array] = [jnp.ones_like(of_log_q[0])]
+    for n in range(len(of_log_q)):
+        ratios.append(sum(comb(n, i) * of_log_q[i] * ratios[n - i] for i in range(n + 1)))
+    return ratios
+
+
+def total_derivative(function: Callable[..., Array]) -> Callable[..., Array]:
+    """d/dx of an elementwise `function(x, q, q′, …)`, which takes one more derivative of q."""
+
+    def derivative(x: Array, *of_q: Array) -> Array:
+        return jax.jvp(function, (x, *of_q[:-1]), (jnp.ones_like(x), *of_q[1:]))[1]
+
+    return derivative

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from genbayes._scoring.arrays import Array
+from genbayes._scoring.arrays import Array, aligned, as_floats, with_rank
+from genbayes._scoring.elementary import log_factorial, softplus
 from genbayes._scoring.unnormalized import Unnormalized
 
 
@@ -22,10 +24,34 @@ class Normalized(Unnormalized):
         self.batch_shape = tuple(distribution.batch_shape)
         self.is_gaussian = type(unexpanded(self)) is dist.MultivariateNormal
 
+    @property
+    def _base(self) -> Any:
+        return unexpanded(self)
+
     def log_density(self, x: Array) -> jax.Array:
+        x, base = self.broadcast(x), self._base
+        if type(base) is dist.BernoulliLogits:
+            return -softplus(jnp.multiply(*aligned(1.0 - 2 * x, base.logits)))
         # NumPyro broadcasts its parameters implicitly.
         with jax.numpy_rank_promotion("allow"):
-            return self.distribution.log_prob(self.broadcast(x))
+            return self.distribution.log_prob(x)
+
+    def probabilities(self, rank: int) -> jax.Array | None:
+        if type(base := self._base) is dist.BernoulliLogits:
+            logits = with_rank(as_floats(base.logits), rank + 1)
+            return jnp.concatenate([jax.nn.sigmoid(-logits), jax.nn.sigmoid(logits)])
+        if type(base) is dist.CategoricalLogits:
+            return jnp.moveaxis(jax.nn.softmax(with_rank(as_floats(base.logits), rank + 1)), -1, 0)
+        return None
+
+    def log_ratios(self, x: Array, values: Array) -> Array:
+        if type(base := self._base) is not dist.Poisson:
+            return super().log_ratios(x, values)
+        x = x[None, ..., None]
+        # A rate may be 0, and 0 · ∞ would spoil the ratio of a count to itself.
+        steps, log_rate = aligned(values - x, jnp.log(as_floats(base.rate))[..., None])
+        linear = jnp.where(steps == 0, 0.0, steps * log_rate)
+        return linear - (log_factorial(values) - log_factorial(x))
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         with jax.numpy_rank_promotion("allow"):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, aligned, as_floats
+from genbayes._scoring.elementary import softplus
 from genbayes._scoring.settings import require_between
 from genbayes._scoring.supports import TwoClasses, checked_observations, nan_outside
 
@@ -151,7 +152,7 @@ class Logistic(Loss):
     support = TwoClasses()
 
     def _cost(self, prediction: Array, obs: Array) -> Array:
-        return jax.nn.softplus(-_signed_margin(prediction, obs))
+        return softplus(-_signed_margin(prediction, obs))
 
 
 @dataclass(frozen=True)

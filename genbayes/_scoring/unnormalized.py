@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import Array, as_floats, namespace, vmap_leading
+from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, vmap_leading
 from genbayes._scoring.derivatives import derivatives_along, map_coordinates
+from genbayes._scoring.pairwise import pairwise_log_ratios
 from genbayes._scoring.supports import DiscreteSupport, Entrywise
 
 
@@ -163,6 +164,10 @@ class Unnormalized:
         """The dependence among a rule's terms if `obs` is one field or network, else None."""
         return None
 
+    def probabilities(self, rank: int) -> jax.Array | None:
+        """Return q(0), q(1), … in front of `rank` batch axes, if cheaper than their logs."""
+        return None
+
     # What follows is all that local rules use. A family overrides it with cheaper formulas.
 
     def broadcast(self, x: Array) -> Array:
@@ -213,6 +218,8 @@ class Unnormalized:
 
         `values` has a first axis of alternatives, followed by the shape of `coordinates(x)`.
         """
+        if (ratios := self._pairwise_log_ratios(x, values)) is not None:
+            return ratios
         size = values.shape[-1]
         current = self.coordinates(x)[None]
 
@@ -221,6 +228,36 @@ class Unnormalized:
             return self.log_density(jnp.where(chosen, values, current).reshape(-1, *x.shape))
 
         return map_coordinates(moved, size) - self.log_density(x)[None, ..., None]
+
+    def _pairwise_log_ratios(self, x: Array, values: Array) -> Array | None:
+        """`log_ratios` of a discrete vector from one gradient, if log q allows that."""
+        # Only this class says how a batch splits into observations.
+        is_by_row = not self.batch_shape or type(self).log_density is Unnormalized.log_density
+        if not (self.support.is_discrete and self.support.event_dim == 1 and is_by_row):
+            return None
+        function, given = (self._one, self._given) if self.batch_shape else (self.log_density, [])
+        given = [namespace(a).broadcast_to(a, (x.shape[-2], *a.shape[1:])) for a in given]
+        # Where every observation has the same alternatives, their features are found just once.
+        shared = _shared_alternatives(values)
+
+        def one(x: Array, values: Array, *given_row: Array) -> Array | None:
+            alternatives = values if shared is None else shared
+            return pairwise_log_ratios(lambda y: function(y, *given_row), x, alternatives)
+
+        def batch(x: Array, values: Array) -> Array | None:
+            return jax.vmap(one)(x, values, *given) if given else one(x, values)
+
+        leading = x.ndim - 1 - len(self.batch_shape)
+        ratios = vmap_leading(batch, leading)(x, namespace(values).moveaxis(values, 0, -2))
+        return None if ratios is None else jnp.moveaxis(ratios, -2, 0)
+
+
+def _shared_alternatives(values: Array) -> np.ndarray | None:
+    """The values in the shape (alternatives, coordinates), if all observations have the same."""
+    if is_traced(values) or not values.size:
+        return None
+    rows = np.reshape(values, (len(values), -1, values.shape[-1]))
+    return rows[:, 0] if np.all(rows == rows[:, :1]) else None
 
 
 def _as_rows(value: Any) -> Array:

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced
+from genbayes._scoring.arrays import Array, aligned, as_floats
+from genbayes._scoring.elementary import log_factorial
 from genbayes._scoring.families.base import Family, rejection_sample
 from genbayes._scoring.settings import require_between, require_nonnegative
 
@@ -43,15 +43,15 @@ class ConwayMaxwellPoisson(Family):
 
     def log_density(self, x: Array) -> jax.Array:
         x = self.broadcast(x)
-        return self._linear(x, _log_factorial(x))
+        return self._linear(x, log_factorial(x))
 
     def log_ratios(self, x: Array, values: Array) -> Array:
         values, x = values[..., 0], x[None]
-        return self._linear(values - x, _log_factorial(values) - _log_factorial(x))[..., None]
+        return self._linear(values - x, log_factorial(values) - log_factorial(x))[..., None]
 
-    def _linear(self, count: Array, log_factorial: Array) -> jax.Array:
+    def _linear(self, count: Array, log_factorials: Array) -> jax.Array:
         count, rate, dispersion = aligned(count, self.rate, self.dispersion)
-        return jnp.log(rate) * count - dispersion * log_factorial
+        return jnp.log(rate) * count - dispersion * log_factorials
 
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
         """Draw by rejection. As log q is concave, it lies under a flat top with straight tails."""
@@ -87,7 +87,3 @@ class ConwayMaxwellPoisson(Family):
             return jnp.where(is_valid, x, -1).astype(int), jnp.where(is_valid, log_chance, 0.0)
 
         return rejection_sample(key, propose, jnp.array(-1, dtype=int))
-
-
-def _log_factorial(x: Array) -> Array:
-    return (gammaln if is_traced(x) else scipy.special.gammaln)(x + 1.0)

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array
 from genbayes._scoring.distributions import Normalized
+from genbayes._scoring.elementary import softplus
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
@@ -72,7 +73,7 @@ class Conditional(Rule):
             conditional, values = conditionals(q, x)
         if not isinstance(self.rule, Rule):
             assert isinstance(conditional, Normalized)
-            return self.rule(conditional.distribution, values)
+            return self.rule(_smoothed(conditional.distribution), values)
         self.rule.check(conditional)
         return self.rule.terms(conditional, values).sum(-1).reshape(q.coordinates(x).shape)
 
@@ -137,11 +138,16 @@ class _FullConditionals(Unnormalized):
 class _SmoothBernoulli(dist.BernoulliLogits):
     def log_prob(self, value: Array) -> jax.Array:
         # NumPyro's formula is pieced together at a logit of 0, where its derivatives are wrong.
-        return -jax.nn.softplus((1 - 2 * value) * self.logits)
+        return -softplus((1 - 2 * value) * self.logits)
+
+
+def _smoothed(q: dist.Distribution) -> dist.Distribution:
+    """The distribution to give a user's own rule, which will call its `log_prob`."""
+    return _SmoothBernoulli(q.logits, validate_args=False) if type(q) is dist.BernoulliLogits else q
 
 
 def _finite_conditionals(grid: Grid) -> Unnormalized:
     log_ratios = grid.all_log_ratios()
     if len(log_ratios) == 2 and grid.last.all():
-        return Normalized(_SmoothBernoulli(log_ratios[1] - log_ratios[0], validate_args=False))
+        return Normalized(dist.BernoulliLogits(log_ratios[1] - log_ratios[0], validate_args=False))
     return Normalized(dist.CategoricalLogits(jnp.moveaxis(log_ratios, 0, -1), validate_args=False))

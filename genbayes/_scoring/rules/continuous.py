@@ -14,6 +14,7 @@ from genbayes._scoring import supports
 from genbayes._scoring.arrays import Array, as_floats, namespace, require_constant, vmap_leading
 from genbayes._scoring.derivatives import derivatives_along, map_coordinates
 from genbayes._scoring.distributions import nested_distributions
+from genbayes._scoring.elementary import softplus
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.unnormalized import Unnormalized
@@ -217,5 +218,5 @@ class LogCosh(SmoothRule):
     def terms(self, q: Unnormalized, x: Array) -> Array:
         slope, curvature = q.derivatives(x)
         tanh = jnp.tanh(slope)
-        log_cosh = jnp.logaddexp(slope, -slope) - np.log(2)
+        log_cosh = softplus(2 * slope) - slope - np.log(2)
         return slope * tanh - log_cosh + curvature * (1 - tanh**2)

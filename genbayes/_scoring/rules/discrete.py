@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, namespace
+from genbayes._scoring.elementary import total
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
@@ -102,4 +103,4 @@ class ProbabilityFlow(DiscreteRule):
             log_ratios, is_neighbour = grid.neighbours()
         else:
             log_ratios, is_neighbour = grid.all_log_ratios(), ~grid.is_current()
-        return (is_neighbour * jnp.exp(log_ratios / 2)).sum(0)
+        return total(is_neighbour * jnp.exp(log_ratios / 2))

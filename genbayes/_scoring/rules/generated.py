@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.constraints import Constraint
 
-from genbayes._scoring.arrays import Array, is_traced, nan_unless, vmap_leading
-from genbayes._scoring.derivatives import derivatives_up_to
+from genbayes._scoring.arrays import Array, column, is_traced, nan_unless, vmap_leading
+from genbayes._scoring.derivatives import derivatives_up_to, relative_derivatives, total_derivative
+from genbayes._scoring.elementary import map_vectors, total
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.quadrature import quadrature
 from genbayes._scoring.rules import propriety
@@ -58,19 +59,26 @@ class FromEntropy(NormalizedRule):
         return (Form.of(self, space(support), shape, *bounds(support)),)
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
-        nodes, log_weights = quadrature(q, split=x)
-        points = propriety.positive_points(len(nodes))
+        p, observed = _outcomes(q, x)
+        points = propriety.positive_points(len(p))
         points /= points.sum(-1, keepdims=True)
         propriety.require_concave(self.function, points)
 
         def scores(p: Array) -> Array:
             entropy, gradient = jax.value_and_grad(self.function)(p)
-            return entropy + gradient - p @ gradient
+            return entropy + gradient - jnp.sum(p * gradient)
 
-        # Where ranges differ, the shorter ones repeat their last node with no weight.
-        observed = nodes == x[None]
-        observed &= jnp.cumsum(observed, axis=0) == 1
-        return nan_unless(observed.any(0), _at_observed(scores, log_weights, observed))[..., None]
+        return nan_unless(observed.any(0), _at_observed(scores, p, observed))[..., None]
+
+
+def _outcomes(q: Unnormalized, x: Array) -> tuple[Array, Array]:
+    """Return the probability of each outcome on a first axis, and which of them is `x`."""
+    if (p := q.probabilities(x.ndim)) is not None:
+        return p, column(np.arange(len(p)), x.ndim) == x[None]
+    nodes, log_weights = quadrature(q, split=x)
+    # Where ranges differ, the shorter ones repeat their last node with no weight.
+    observed = nodes == x[None]
+    return jnp.exp(log_weights), observed & (jnp.cumsum(observed, axis=0) == 1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,24 +123,27 @@ class FromCliques(DiscreteRule):
         # The first axis runs within a pair, and the second over the pair below and the one above.
         pairs = jnp.array([[down, here], [here, up]])
         observed = ~np.eye(2, dtype=bool).reshape((2, 2) + (1,) * here.ndim)
-        return (exists * self._observed_gradient(pairs, observed)).sum(0)
+        return total(exists * self._observed_gradient(pairs, observed))
 
     def _observed_gradient(self, log_ratios: Array, observed: Array) -> Array:
         points = propriety.positive_points(len(log_ratios))
         propriety.require_homogeneous(self.phi, points)
         propriety.require_concave(self.phi, points)
         # The gradient of φ is 0-homogeneous, so q may be normalised, and then cannot overflow.
-        return _at_observed(jax.grad(self.phi), jax.nn.log_softmax(log_ratios, axis=0), observed)
+        return _at_observed(jax.grad(self.phi), jax.nn.softmax(log_ratios, axis=0), observed)
 
 
-def _at_observed(function: Callable[[Array], Array], log_p: Array, observed: Array) -> Array:
+def _at_observed(function: Callable[[Array], Array], p: Array, observed: Array) -> Array:
     """The observed entry of `function(p)`, for probability vectors p along the first axis."""
     # An outcome whose probability underflows would turn 0 log 0 into NaN. A third of the
     # exponent's range leaves room for second derivatives.
-    floor = float(np.log(jnp.finfo(log_p.dtype).tiny)) / 3
-    p = jnp.exp(jnp.where(observed | ~(log_p < floor), log_p, floor))
-    values = vmap_leading(function, p.ndim - 1)(jnp.moveaxis(p, 0, -1))
-    return jnp.where(observed, jnp.moveaxis(values, -1, 0), 0.0).sum(0)
+    floor = float(jnp.finfo(p.dtype).tiny) ** (1 / 3)
+
+    def one(p: Array, observed: Array) -> Array:
+        values = function(jnp.where(observed | ~(p < floor), p, floor))
+        return jnp.where(observed, values, 0.0).sum()
+
+    return map_vectors(one, p, observed)
 
 
 @dataclass(frozen=True, repr=False)
@@ -208,16 +219,13 @@ class FromLocalEntropy(SmoothRule):
         density, values = conditionals(q, x)
         values = jnp.asarray(values)
         # Dividing q by its value at x changes nothing, by homogeneity, and avoids overflow.
-        log_at_x = density.log_density(values)
-
-        def relative_density(at: Array) -> Array:
-            return jnp.exp(density.log_density(at) - log_at_x)
+        _, *of_log_q = derivatives_up_to(density.log_density, values, 2 * self.order)
+        point = values, *relative_derivatives(of_log_q)
 
         def term(j: int) -> Array:
-            def partial(at: Array) -> Array:
-                derivatives = derivatives_up_to(relative_density, at, self.order)
-                return vmap_leading(jax.grad(self.phi, j + 1), at.ndim)(at, *derivatives)
-
-            return (-1) ** j * derivatives_up_to(partial, values, j)[-1]
+            partial = vmap_leading(jax.grad(self.phi, j + 1), values.ndim)
+            for _ in range(j):
+                partial = total_derivative(partial)
+            return (-1) ** j * partial(*point[: self.order + j + 2])
 
         return jnp.reshape(sum(map(term, range(self.order + 1))), q.coordinates(x).shape)

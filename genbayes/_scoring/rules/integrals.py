@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import gammaincc, gammaln, i0e, i1e, logsumexp, ndtr
+from jax.scipy.special import gammaincc, gammaln, i0e, i1e, logsumexp
 
 from genbayes._scoring.arrays import Array, nan_unless
 from genbayes._scoring.distributions import Normalized, unexpanded
+from genbayes._scoring.elementary import normal_cdf, softplus
 from genbayes._scoring.quadrature import LONGEST_RANGE, expectation, quadrature, range_length
 from genbayes._scoring.unnormalized import Unnormalized
 from genbayes._scoring.wide_counts import log_power_sum, ranked_probability_score
@@ -93,7 +94,7 @@ def _beta_power(q: dist.Beta, power: float) -> Array:
 
 def _bernoulli_power(q: dist.BernoulliLogits, power: float) -> Array:
     logits = 1.0 * q.logits
-    return jax.nn.softplus(power * logits) - power * jax.nn.softplus(logits)
+    return softplus(power * logits) - power * softplus(logits)
 
 
 def _categorical_power(q: dist.CategoricalLogits, power: float) -> Array:
@@ -139,7 +140,8 @@ def crps(q: Unnormalized, x: Array) -> jax.Array:
 
 def _normal_crps(q: dist.Normal, x: Array) -> Array:
     z = (x - q.loc) / q.scale
-    return q.scale * (z * (2 * ndtr(z) - 1) + (2**0.5 * jnp.exp(-(z**2) / 2) - 1) / np.pi**0.5)
+    rest = (2**0.5 * jnp.exp(-(z**2) / 2) - 1) / np.pi**0.5
+    return q.scale * (z * (2 * normal_cdf(z) - 1) + rest)
 
 
 def _laplace_crps(q: dist.Laplace, x: Array) -> Array:
@@ -149,12 +151,13 @@ def _laplace_crps(q: dist.Laplace, x: Array) -> Array:
 
 def _logistic_crps(q: dist.Logistic, x: Array) -> Array:
     z = (x - q.loc) / q.scale
-    return q.scale * (jax.nn.softplus(z) + jax.nn.softplus(-z) - 1)
+    return q.scale * (2 * softplus(z) - z - 1)
 
 
 def _log_normal_crps(q: dist.LogNormal, x: Array) -> Array:
     z = (jnp.log(x) - q.loc) / q.scale
-    return x * (2 * ndtr(z) - 1) - 2 * q.mean * (ndtr(z - q.scale) - ndtr(-q.scale / 2**0.5))
+    below = normal_cdf(z - q.scale) - normal_cdf(-q.scale / 2**0.5)
+    return x * (2 * normal_cdf(z) - 1) - 2 * q.mean * below
 
 
 def _poisson_crps(q: dist.Poisson, x: Array) -> Array:

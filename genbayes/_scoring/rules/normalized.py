@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array
+from genbayes._scoring.elementary import pick, total
 from genbayes._scoring.rules.base import NormalizedRule
 from genbayes._scoring.rules.forms import Form, measure
 from genbayes._scoring.rules.integrals import crps, has_power_integral, log_power_integral
@@ -66,6 +67,8 @@ class Brier(_PowerRule):
     """
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
+        if (p := q.probabilities(x.ndim)) is not None:
+            return ((total(p, jnp.square) + 1) / 2 - pick(p, x))[..., None]
         log_q, log_integral = self._log_terms(q, x, 2)
         return (jnp.exp(log_integral) + 1) / 2 - jnp.exp(log_q)
 
@@ -82,6 +85,9 @@ class Spherical(_PowerRule):
     """
 
     def terms(self, q: Unnormalized, x: Array) -> Array:
+        if (p := q.probabilities(x.ndim)) is not None:
+            # XLA would turn a division by the root into its far slower `rsqrt`.
+            return (-pick(p, x) * jnp.sqrt(1 / total(p, jnp.square)))[..., None]
         log_q, log_integral = self._log_terms(q, x, 2)
         return -jnp.exp(log_q - log_integral / 2)
 
