@@ -119,3 +119,13 @@ def test_a_traced_boundary_that_is_only_data_is_accepted():
         return HYVARINEN(dist.TruncatedNormal(loc, 1.0, low=low), 3.0)
 
     assert jax.jit(jax.grad(score))(1.0, 1.0) == pytest.approx(-4 * 2 + 2 * 2)
+
+
+def test_an_entropy_is_checked_again_when_an_array_that_it_reads_has_changed():
+    weights = np.ones(200)
+    rule = rules.FromEntropy(lambda q: -(weights.copy() * q**2).sum())
+    q = dist.Categorical(logits=np.zeros(200))
+    jax.eval_shape(lambda: rule(q, 0))
+    weights *= -1
+    with pytest.raises(ValueError, match="concave"):
+        jax.eval_shape(lambda: rule(q, 0))
