@@ -124,6 +124,22 @@ def test_simulator_agrees_with_enumeration(enumerated):
     assert_mean(features[visited], special.softmax(log_q) @ features)
 
 
+@pytest.mark.parametrize("strength", [0.3, 1.0])
+def test_ising_is_exact_whether_or_not_the_last_sweeps_settle_it(strength):
+    # With one round, only coupling from the past can bring the weaker field to equilibrium. Of the
+    # stronger, frustrated field it settles some draws and not others.
+    edges = lattice(3, 3)
+    coupling = strength * np.where(np.arange(len(edges)) % 5, 1, -1)
+    _, x, log_q = ising(coupling, 0.1, edges)
+    q = Ising(coupling, 0.1, edges, rounds=1 if strength < 1 else 30)
+    draws = compiled(lambda: q.sample(KEY, (20_000,)), jax.jit)
+
+    def features(x):
+        return np.column_stack([x, x[:, edges[:, 0]] * x[:, edges[:, 1]]])
+
+    assert_mean(features(draws), special.softmax(log_q) @ features(x))
+
+
 def test_ising_mixes_on_a_large_lattice():
     # Onsager's nearest-neighbour correlation, which a 32 × 32 torus matches at this coupling.
     t = 2 * 0.35

@@ -11,6 +11,8 @@ import numpy as np
 from numpyro.distributions import Unit
 
 from genbayes._compiling.indexing import check_ranges
+from genbayes._compiling.jaxprs import uses
+from genbayes._compiling.program import Program
 from genbayes._compiling.tracing import trace
 from genbayes._model.call import Call
 from genbayes._model.factors import Factor, simulator
@@ -70,6 +72,11 @@ def fitted_value(values: dict[str, jax.Array], visit: Visit, site: Site) -> Any:
     return value[visit.step] if value.shape[: len(visit.steps)] == visit.steps else value
 
 
+def _in_turn(program: Program, name: str, data: list[Any], *inputs: Any) -> Any:
+    """One draw after another. Side by side, the chains of fields would all wait for the slowest."""
+    return jax.lax.map(lambda one: program.call(data, name, *one), inputs)
+
+
 def predictor(
     target: Target,
     call: Call,
@@ -95,6 +102,10 @@ def predictor(
 
     inputs = {name: example[name][0] for name in names}, np.zeros(2, np.uint32)
     traced = trace(predict, None, *inputs)
+    has_field = any(site.field for site in target.sites)
+    is_uneven = has_field and uses(traced.program.select("sites"), "while")
+    is_in_turn = is_uneven and jax.default_backend() == "cpu"
+    mapped = partial(traced.map, apply=_in_turn) if is_in_turn else traced.map
 
     def run(values: Values, rng: np.random.Generator) -> Values:
         keys = random_keys(rng, len(values[names[0]]))
@@ -102,7 +113,7 @@ def predictor(
         if call is not target.call:
             cure = f"Use the fit's numbers for the groups. {_FOR_NEW_GROUPS}"
             check_ranges(traced, *inputs, names=("sites",), cure=cure)
-        return dict(traced.map("sites", {name: values[name] for name in names}, keys))
+        return dict(mapped("sites", {name: values[name] for name in names}, keys))
 
     return run
 

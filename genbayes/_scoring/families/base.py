@@ -21,6 +21,8 @@ class Family(Unnormalized, ABC):
     """An unnormalised model that can be simulated, raised to any power."""
 
     can_sample = True
+    # Whether draws are long and differ in length. Side by side, all would wait for the slowest.
+    _has_uneven_draws = False
 
     def _set_parameters(self, *parameters: tuple[Array, int]) -> None:
         """Record the arguments of `_draw`, and set the batch shape from them.
@@ -44,8 +46,13 @@ class Family(Unnormalized, ABC):
         ]
         draw_batch = vmap_leading(self._draw, len(batch_shape))
         keys = jax.random.split(key, (math.prod(sample_shape), *batch_shape))
+
+        def draw(keys: jax.Array) -> jax.Array:
+            return draw_batch(keys, *map(jnp.asarray, arguments))
+
         # Mapping over the keys alone does the work that depends only on parameters just once.
-        draws = jax.vmap(lambda keys: draw_batch(keys, *map(jnp.asarray, arguments)))(keys)
+        is_in_turn = self._has_uneven_draws and jax.default_backend() == "cpu"
+        draws = jax.lax.map(draw, keys) if is_in_turn else jax.vmap(draw)(keys)
         return draws.reshape(tuple(sample_shape) + draws.shape[1:])
 
     @abstractmethod

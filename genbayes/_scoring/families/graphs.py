@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced, with_rank
+from genbayes._scoring.elementary import total
 
 # A table of neighbours is padded to at most this many times its contents, to bound the wasted work.
 _MOST_PADDING = 3
@@ -96,7 +97,7 @@ class Graph:
         filled = slots < self.degrees[None]
         arcs = np.where(filled, np.cumsum(self.degrees) - self.degrees + slots, 0)
         padded = weights[..., edge[arcs]] * with_rank(filled, x.ndim + 1)
-        return (padded * x[..., neighbour[arcs]]).sum(-2)
+        return total(jnp.moveaxis(padded * x[..., neighbour[arcs]], -2, 0))
 
     def edge_sum(self, weights: Array, values: Array) -> Array:
         """Σ weight · value over the edges, which are the last axis."""

@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 from genbayes._scoring.arrays import Array, as_floats, column, is_traced, namespace, with_rank
 from genbayes._scoring.families.base import MarkovField, last_axis
 from genbayes._scoring.families.graphs import Graph
-from genbayes._scoring.families.spin_dynamics import update_spins
+from genbayes._scoring.families.spin_dynamics import draw_spins, update_spins
 from genbayes._scoring.settings import require_between
 from genbayes._scoring.supports import Entrywise, Spins
 from genbayes._scoring.unnormalized import Patterns
@@ -35,8 +35,9 @@ class Ising(MarkovField):
         An edge array such as `lattice(rows, cols)`, a SciPy sparse matrix or a networkx graph.
         The weights of a matrix or graph are not read.
     rounds
-        The length of the chain behind each simulated draw. A round is four Gibbs sweeps and a
-        Swendsen–Wang cluster move. Strong couplings of mixed sign may need more.
+        The length of the chain behind a simulated draw, unless the coupling is weak enough for an
+        exact one. A round is four Gibbs sweeps and a Swendsen–Wang cluster move. Strong couplings
+        of mixed sign may need more.
 
     Examples
     --------
@@ -45,6 +46,8 @@ class Ising(MarkovField):
     >>> [round(score, 3) for score in rules.Pseudolikelihood()(q, [1, 1, 1, -1]).tolist()]
     [0.263, 0.693, 0.693, 1.463]
     """
+
+    _has_uneven_draws = True
 
     def __init__(self, coupling: Any, field: Any, graph: Any, *, rounds: int = 30) -> None:
         require_between("rounds", rounds, 0)
@@ -80,13 +83,7 @@ class Ising(MarkovField):
 
     def _draw(self, key: jax.Array, power: Array, *parameters: Any) -> jax.Array:
         coupling, field = (power * parameter for parameter in parameters)
-        keys = jax.random.split(key, self.rounds + 1)
-        start = jax.random.rademacher(keys[0], (self.graph.size,), float)
-
-        def step(spins: Array, key: jax.Array) -> tuple[Array, None]:
-            return update_spins(key, spins, coupling, field, self.graph), None
-
-        return jax.lax.scan(step, start, keys[1:])[0].astype(int)
+        return draw_spins(key, coupling, field, self.graph, self.rounds).astype(int)
 
 
 def _tally(index: Array, size: int) -> Array:
@@ -123,6 +120,8 @@ class Potts(MarkovField):
     >>> [round(score, 3) for score in rules.Pseudolikelihood()(q, [2, 2]).tolist()]
     [0.551, 0.551]
     """
+
+    _has_uneven_draws = True
 
     def __init__(self, coupling: Any, field: Any, graph: Any, *, rounds: int = 30) -> None:
         require_between("rounds", rounds, 0)
