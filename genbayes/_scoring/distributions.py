@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from genbayes._scoring.arrays import Array, aligned, as_floats, with_rank
-from genbayes._scoring.elementary import log_factorial, softplus
+from genbayes._scoring.shortcuts.elementary import log_factorial, softplus
 from genbayes._scoring.unnormalized import Unnormalized
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, aligned, as_floats
-from genbayes._scoring.elementary import softplus
 from genbayes._scoring.settings import require_between
+from genbayes._scoring.shortcuts.elementary import softplus
 from genbayes._scoring.supports import TwoClasses, checked_observations, nan_outside
 
 # A `Loss`, or any elementwise function of a prediction and an outcome.

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, as_floats, is_traced, namespace, vmap_leading
 from genbayes._scoring.derivatives import derivatives_along, map_coordinates
-from genbayes._scoring.pairwise import pairwise_log_ratios
+from genbayes._scoring.shortcuts.pairwise import pairwise_log_ratios
 from genbayes._scoring.supports import DiscreteSupport, Entrywise
 
 

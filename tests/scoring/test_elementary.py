@@ -9,7 +9,7 @@ from scipy import special, stats
 
 from genbayes import rules
 from genbayes._scoring.distributions import Normalized
-from genbayes._scoring.elementary import normal_cdf, softplus
+from genbayes._scoring.shortcuts.elementary import normal_cdf, softplus
 from tests.scoring.compiling import compiled, quick_jit
 
 RNG = np.random.default_rng(0)

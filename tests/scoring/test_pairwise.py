@@ -8,7 +8,7 @@ from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from genbayes import rules
-from genbayes._scoring.pairwise import pairwise_log_ratios
+from genbayes._scoring.shortcuts.pairwise import pairwise_log_ratios
 from genbayes._scoring.unnormalized import Unnormalized
 from tests.scoring.compiling import compiled, quick_jit
 

@@ -9,9 +9,9 @@ from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array, aligned, as_floats
-from genbayes._scoring.elementary import log_factorial
 from genbayes._scoring.families.base import Family, rejection_sample
 from genbayes._scoring.settings import require_between, require_nonnegative
+from genbayes._scoring.shortcuts.elementary import log_factorial
 
 # More rounding error than this in log q would distort the chance of acceptance by over 1%.
 _MOST_ROUNDING = 1e-2

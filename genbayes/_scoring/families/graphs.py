@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._scoring.arrays import Array, aligned, as_floats, is_traced, with_rank
-from genbayes._scoring.elementary import total
+from genbayes._scoring.shortcuts.elementary import total
 
 # A table of neighbours is padded to at most this many times its contents, to bound the wasted work.
 _MOST_PADDING = 3

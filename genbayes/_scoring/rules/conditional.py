@@ -11,11 +11,11 @@ from numpyro.distributions import constraints
 
 from genbayes._scoring.arrays import Array
 from genbayes._scoring.distributions import Normalized
-from genbayes._scoring.elementary import softplus
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
 from genbayes._scoring.rules.normalized import Brier, Log
+from genbayes._scoring.shortcuts.elementary import softplus
 from genbayes._scoring.supports import Adjacency, entry_support, is_box, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 

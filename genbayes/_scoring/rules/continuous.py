@@ -14,9 +14,9 @@ from genbayes._scoring import supports
 from genbayes._scoring.arrays import Array, as_floats, namespace, require_constant, vmap_leading
 from genbayes._scoring.derivatives import derivatives_along, map_coordinates
 from genbayes._scoring.distributions import nested_distributions
-from genbayes._scoring.elementary import softplus
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
+from genbayes._scoring.shortcuts.elementary import softplus
 from genbayes._scoring.unnormalized import Unnormalized
 
 _MOVING_BOUND = (

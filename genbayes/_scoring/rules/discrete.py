@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, namespace
-from genbayes._scoring.elementary import total
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
+from genbayes._scoring.shortcuts.elementary import total
 from genbayes._scoring.supports import bounds, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 

@@ -10,7 +10,6 @@ from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array, column, is_traced, nan_unless, vmap_leading
 from genbayes._scoring.derivatives import derivatives_up_to, relative_derivatives, total_derivative
-from genbayes._scoring.elementary import map_vectors, total
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.quadrature import quadrature
 from genbayes._scoring.rules import propriety
@@ -19,6 +18,7 @@ from genbayes._scoring.rules.conditional import conditionals
 from genbayes._scoring.rules.continuous import SmoothRule, has_no_boundary
 from genbayes._scoring.rules.discrete import DiscreteRule
 from genbayes._scoring.rules.forms import Form, space
+from genbayes._scoring.shortcuts.elementary import map_vectors, total
 from genbayes._scoring.supports import bounds, is_box, is_counts
 from genbayes._scoring.unnormalized import Unnormalized
 

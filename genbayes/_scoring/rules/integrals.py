@@ -11,8 +11,8 @@ from jax.scipy.special import gammaincc, gammaln, i0e, i1e, logsumexp
 
 from genbayes._scoring.arrays import Array, nan_unless
 from genbayes._scoring.distributions import Normalized, unexpanded
-from genbayes._scoring.elementary import normal_cdf, softplus
 from genbayes._scoring.quadrature import LONGEST_RANGE, expectation, quadrature, range_length
+from genbayes._scoring.shortcuts.elementary import normal_cdf, softplus
 from genbayes._scoring.unnormalized import Unnormalized
 from genbayes._scoring.wide_counts import log_power_sum, ranked_probability_score
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from numpyro.distributions.constraints import Constraint
 
 from genbayes._scoring.arrays import Array
-from genbayes._scoring.elementary import pick, total
 from genbayes._scoring.rules.base import NormalizedRule
 from genbayes._scoring.rules.forms import Form, measure
 from genbayes._scoring.rules.integrals import crps, has_power_integral, log_power_integral
 from genbayes._scoring.settings import require_between
+from genbayes._scoring.shortcuts.elementary import pick, total
 from genbayes._scoring.unnormalized import Unnormalized
 
 

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.scipy.special import erfc, gammaln
 
 from genbayes._scoring.arrays import Array, is_traced
-from genbayes._scoring.interpreting import ELEMENTWISE, as_written, interpret
+from genbayes._scoring.shortcuts.interpreting import ELEMENTWISE, as_written, interpret
 
 # An axis up to this long is written out entry by entry. A longer one would be slow to compile.
 _SHORT = 8

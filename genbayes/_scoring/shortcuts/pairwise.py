@@ -18,8 +18,14 @@ from jax.flatten_util import ravel_pytree
 
 from genbayes._scoring.arrays import Array
 from genbayes._scoring.derivatives import map_coordinates
-from genbayes._scoring.elementary import inner
-from genbayes._scoring.interpreting import ELEMENTWISE, LINEAR, Step, as_written, interpret
+from genbayes._scoring.shortcuts.elementary import inner
+from genbayes._scoring.shortcuts.interpreting import (
+    ELEMENTWISE,
+    LINEAR,
+    Step,
+    as_written,
+    interpret,
+)
 
 # The operands that must not depend on x, if these are to be linear in the others.
 _FIXED_OPERANDS = {
