@@ -14,7 +14,9 @@ from benchmarks import fields
 from benchmarks.processes import fresh, timed
 from tests.models import fit
 
-ROWS, ITEMS, CATEGORIES = 1000, 15, 5
+ROWS, ITEMS, CATEGORIES = 500, 15, 5
+# Scores that are not centred would tie the couplings to the thresholds, and slow the sampler.
+MIDDLE = 2
 # The coupling of an Ising field is critical at 0.44.
 FIELDS = [(32, 0.2), (32, 0.35), (32, 0.5), (64, 0.2)]
 
@@ -30,8 +32,12 @@ def ordinal_parameters():
 
 def generic(x):
     thresholds, couplings = ordinal_parameters()
+
+    def log_q(x):
+        return thresholds[np.arange(ITEMS), x].sum() + (x - MIDDLE) @ couplings @ (x - MIDDLE) / 2
+
     q = gb.Unnormalized(
-        lambda x: thresholds[np.arange(ITEMS), x].sum() + x @ couplings @ x / 2,
+        log_q,
         support=constraints.independent(constraints.integer_interval(0, CATEGORIES - 1), 1),
     )
     gb.score_factor("x", gb.rules.Pseudolikelihood(), q, obs=x)
@@ -39,13 +45,13 @@ def generic(x):
 
 def by_hand(x):
     thresholds, couplings = ordinal_parameters()
-    logits = thresholds + (x @ couplings)[..., None] * np.arange(CATEGORIES)
+    logits = thresholds + ((x - MIDDLE) @ couplings)[..., None] * np.arange(CATEGORIES)
     numpyro.sample("x", dist.Categorical(logits=logits).to_event(1), obs=x)
 
 
 def answers():
     rng = np.random.default_rng(0)
-    scores = rng.normal(2, 1.2, (ROWS, ITEMS)) + rng.normal(0, 0.5, (ROWS, 1))
+    scores = rng.normal(MIDDLE, 1.2, (ROWS, ITEMS)) + rng.normal(0, 0.5, (ROWS, 1))
     return np.clip(scores.round(), 0, CATEGORIES - 1).astype(int)
 
 
@@ -57,7 +63,7 @@ def fit_and_predict(side, coupling):
     q = gb.families.Ising(coupling, 0.0, gb.families.lattice(side, side))
     spins = np.asarray(jax.jit(q.sample)(jax.random.key(0)))
     seconds, result = timed(fit, partial(fields.ising, side=side), spins, eta=gb.Sandwich())
-    return f"{seconds:.1f} | {timed(result.predict)[0]:.1f}"
+    return f"{seconds:.1f} | {timed(result.predict, spins)[0]:.1f}"
 
 
 if __name__ == "__main__":
