@@ -16,6 +16,7 @@ from genbayes._scoring.derivatives import derivatives_along, map_coordinates
 from genbayes._scoring.distributions import nested_distributions
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
+from genbayes._scoring.shortcuts.elementary import softplus
 from genbayes._scoring.unnormalized import Unnormalized
 
 _MOVING_BOUND = (
@@ -217,5 +218,5 @@ class LogCosh(SmoothRule):
     def terms(self, q: Unnormalized, x: Array) -> Array:
         slope, curvature = q.derivatives(x)
         tanh = jnp.tanh(slope)
-        log_cosh = jnp.logaddexp(slope, -slope) - np.log(2)
+        log_cosh = softplus(2 * slope) - slope - np.log(2)
         return slope * tanh - log_cosh + curvature * (1 - tanh**2)

@@ -9,6 +9,7 @@ from genbayes._scoring.arrays import Array, namespace
 from genbayes._scoring.grids import Grid
 from genbayes._scoring.rules.base import Rule
 from genbayes._scoring.rules.forms import Form, space
+from genbayes._scoring.shortcuts.elementary import total
 from genbayes._scoring.supports import bounds, is_counts, is_grid
 from genbayes._scoring.unnormalized import Unnormalized
 
@@ -102,4 +103,4 @@ class ProbabilityFlow(DiscreteRule):
             log_ratios, is_neighbour = grid.neighbours()
         else:
             log_ratios, is_neighbour = grid.all_log_ratios(), ~grid.is_current()
-        return (is_neighbour * jnp.exp(log_ratios / 2)).sum(0)
+        return total(is_neighbour * jnp.exp(log_ratios / 2))
