@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from genbayes._compiling import jaxprs
 from genbayes._compiling.jaxprs import fingerprint, inputs_of, opened, size_of, type_of, uses
 from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced
 from genbayes._compiling.rewriting import Rewriter
+from genbayes._scoring.shortcuts.interpreting import LINEAR
 
 # To pool is to combine the values of several rows, as these primitives may.
 _LINEAR_POOLS = {"reduce_sum", "cumsum", "dot_general", "scatter-add"}
@@ -31,7 +31,7 @@ _POOLS = {
     *("scatter-max", "scatter-min", "scatter-mul", "sort", "top_k"),
 }
 # A choice, a lookup or a cast also leaves a linear predictor linear.
-_KEEPS_LINEAR = {*jaxprs.LINEAR, "select_n", "gather", "convert_element_type", "scatter-add"}
+_KEEPS_LINEAR = {*LINEAR, "select_n", "gather", "convert_element_type", "scatter-add"}
 # A kernel matrix that is factorised is the covariance of a prior, and no longer the rows' data.
 _FACTORISATIONS = {"cholesky", "eigh", "lu", "svd"}
 # Each nudge costs one evaluation, and a few are enough to meet a row that is in a risk set.

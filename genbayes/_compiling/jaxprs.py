@@ -10,11 +10,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 from jax.interpreters.partial_eval import dce_jaxpr
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-# These primitives are linear in all their operands at once.
-LINEAR = {
-    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad"),
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy"),
-}
 # The elementwise functions that take more than arithmetic.
 SPECIAL_FUNCTIONS = {
     *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc", "pow", "cbrt"),

@@ -14,8 +14,9 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
 
-from genbayes._compiling.jaxprs import LINEAR, inputs_of, largest, opened, pruned, size_of
+from genbayes._compiling.jaxprs import inputs_of, largest, opened, pruned, size_of
 from genbayes._compiling.program import PROGRAMS_KEPT, Program
+from genbayes._scoring.shortcuts.interpreting import LINEAR
 
 # Below this many entries in its largest array, a gradient is cheaper than the extra compilation.
 MIN_ENTRIES = 40_000

@@ -14,6 +14,7 @@ from genbayes._model.factors import Factor
 from genbayes._model.messages import Site, is_in_scan, mask_of, support_of, unwrap
 from genbayes._model.observations import Observations
 from genbayes._scoring.arrays import is_traced, namespace
+from genbayes._scoring.distributions import Normalized
 from genbayes._scoring.rules.forms import measure
 from genbayes._scoring.unnormalized import Field, Unnormalized
 
@@ -90,7 +91,10 @@ class Observed:
         seen = Observations(self.name, checked, support)
         seen.require_aligned(fn.batch_shape, "its distribution or plate has")
         seen.require_valid(seen.valid, self.kept)
-        self.valid, self.losses = seen.valid, -fn.log_prob(value)
+        # Our form of a logistic regression's density takes no logarithm, which XLA is slow at.
+        is_logistic = type(inner) is dist.BernoulliLogits and self.kept is None
+        log_density = Normalized(fn).log_density if is_logistic else fn.log_prob
+        self.valid, self.losses = seen.valid, -log_density(value)
         if is_traced(self.valid, self.kept):
             self.losses = jnp.where(self.valid | ~jnp.asarray(self.mask), self.losses, jnp.nan)
 

@@ -32,7 +32,6 @@ _FIGURES = [
     draws.estimates,
     rate.selection,
     draws.ranks,
-    draws.energy,
     checks.width,
     checks.sensitivity,
     checks.influence,
@@ -116,6 +115,7 @@ def _predictive_table(replicates: xr.Dataset) -> list[tuple[Any, ...]]:
 def page(findings: Findings) -> str:
     record, check = findings.record, findings.check
     images = {draw.__name__: _image(draw, findings) for draw in _FIGURES}
+    images["energy"] = _image(draws.energy, findings) if findings.health.has_momentum else None
     details = {
         "record": record,
         "explanation": record.selector._explanation(record.selection),

@@ -24,8 +24,6 @@ def engine_for(workers: Workers, options: SamplerOptions, starts: Starts) -> Eng
     """The engine for the target of `starts`. Any option of NUTS that is set selects NUTS."""
     sampler, accept_prob, depth, is_dense = options
     check_option("sampler", sampler, ("auto", "nuts"))
-    if options == SamplerOptions():
-        return Metropolis(starts, workers, Kernel(_USUAL_DEPTH))
     depth = _USUAL_DEPTH if depth is None else depth
     check_count("max_tree_depth", depth, 1, 20)
     if not (accept_prob is None or 0 < accept_prob < 1):
@@ -37,4 +35,5 @@ def engine_for(workers: Workers, options: SamplerOptions, starts: Starts) -> Eng
             f"dense_mass=True has a limit of {MAX_DENSE_MASS:,} parameters, and the model has "
             f"{starts.target.size:,}. Leave it out."
         )
-    return Nuts(starts, workers, Kernel(depth), accept_prob, is_dense)
+    nuts = Nuts(starts, workers, Kernel(depth), accept_prob, is_dense)
+    return Metropolis(starts, workers, nuts) if options == SamplerOptions() else nuts

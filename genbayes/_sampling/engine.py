@@ -48,13 +48,17 @@ class ByChain(NamedTuple):
 
 
 class Health(NamedTuple):
-    """A `sampler`'s judgement of its draws: the `checks` it names, and what they should show."""
+    """A `sampler`'s judgement of its draws: the `checks` it names, and what they should show.
+
+    It `has_momentum` if its energy is that of Hamiltonian dynamics, and so worth a figure.
+    """
 
     sampler: str
     notices: list[str]
     checks: list[str]
     standard: str
     by_chain: dict[str, ByChain]
+    has_momentum: bool = False
 
 
 class Run(NamedTuple):
@@ -98,10 +102,12 @@ class Engine(ABC):
         num_chains: int = 1,
         near: Any = None,
         label: str | None = None,
+        found: list[Mode] | None = None,
     ) -> Draws:
         """Draws from one posterior. `near` is the warm start of the same data at a similar rate.
 
-        Ctrl-C raises `Interrupted`, with any draws that have been made.
+        `found` holds its modes, if they have been sought already. Ctrl-C raises `Interrupted`, with
+        any draws that have been made.
         """
 
     def refit(self, weighting: Weighting, rng: np.random.Generator, **options: Any) -> Draws:

@@ -40,9 +40,8 @@ def test_the_prior_is_untouched():
 def test_engels_median_slope():
     engel = sm.datasets.engel.load_pandas().data
     X, loss = sm.add_constant(engel.income), gb.losses.Pinball(0.5)
-    result = fit(
-        regression, X, engel.foodexp, loss, eta=gb.Sandwich(), model_kwargs={"prior_sd": 1e3}
-    )
+    options = {"model_kwargs": {"prior_sd": 1e3}, "num_samples": 20_000}
+    result = fit(regression, X, engel.foodexp, loss, eta=gb.Sandwich(), **options)
     assert result.summary()["sd"].iloc[1] == pytest.approx(0.031, rel=0.1)
 
 

@@ -1,6 +1,6 @@
 """Metropolis with independent proposals where a posterior is nearly normal, and otherwise NUTS."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,6 @@ from genbayes._sampling.metropolis.attempt import Attempt
 from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.health import health
 from genbayes._sampling.metropolis.proposal import Proposal
-from genbayes._sampling.nuts.engine import Nuts
-from genbayes._sampling.nuts.kernel import Kernel
 from genbayes._sampling.search import modes
 from genbayes._sampling.search.modes import Mode
 from genbayes._sampling.search.starts import NEGLIGIBLE
@@ -25,20 +23,20 @@ _CROWDED = 4
 
 @dataclass(frozen=True)
 class Metropolis(Engine):
-    """`kernel` is that of the NUTS which takes over if the proposals do not serve."""
+    """`fallback` takes over, on this engine's starts and workers, if the proposals do not serve."""
 
-    kernel: Kernel
+    fallback: Engine
 
     health = staticmethod(health)
 
     @property
-    def _nuts(self) -> Nuts:
-        return Nuts(self.starts, self.workers, self.kernel, None, None)
+    def _other(self) -> Engine:
+        return replace(self.fallback, starts=self.starts, workers=self.workers)
 
     def compile_ahead(self) -> None:
         target, origin = self.target, np.zeros((1, self.target.size))
         if target.size**2 > _CROWDED * target.num_rows:
-            return self._nuts.compile_ahead()
+            return self._other.compile_ahead()
         target.traced.data  # noqa: B018 - both threads need this, so prepare it first
         return in_background(Energies(target, Weighting(np.ones(target.num_rows)), origin), origin)
 
@@ -52,24 +50,26 @@ class Metropolis(Engine):
         num_chains: int = 1,
         near: Any = None,
         label: str | None = None,
+        found: list[Mode] | None = None,
     ) -> Draws:
         options: Any = {"num_samples": num_samples, "num_chains": num_chains, "label": label}
-        by_nuts = partial(self._nuts.sample, weighting, rng, num_warmup=num_warmup, **options)
+        fall_back = partial(self._other.sample, weighting, rng, num_warmup=num_warmup, **options)
         if not (near is None or isinstance(near, Proposal)):
-            return by_nuts(near=near)
-        found, (own_rng,) = self.starts.usable_modes(weighting), rng.spawn(1)
+            return fall_back(near=near)
+        found = self.starts.usable_modes(weighting) if found is None else found
+        (own_rng,) = rng.spawn(1)
         if _is_lone_mode(self.target.objective(weighting), found, own_rng):
             assert found[0].cov_root is not None
             attempt = Attempt(self, weighting, own_rng, **options)
             if draws := attempt.run(Proposal.around(found[0].z, found[0].cov_root)):
                 return draws._replace(mode=found[0])
-        return by_nuts(found=found)
+        return fall_back(found=found)
 
     def refit(self, weighting: Weighting, rng: np.random.Generator, **options: Any) -> Draws:
         near = options.pop("near", None)
         if not (near is None or isinstance(near, Proposal)):
-            return self._nuts.refit(weighting, rng, near=near, **options)
-        # The warm-up that was asked for assumed a warm start, which NUTS would not have.
+            return self._other.refit(weighting, rng, near=near, **options)
+        # The warm-up that was asked for assumed a warm start, which the fallback would not have.
         options.pop("num_warmup", None)
         if near is not None:
             centre = modes.descend(self.target.objective(weighting), near.centre, near.cov_root)[0]
@@ -80,10 +80,10 @@ class Metropolis(Engine):
         return self.sample(weighting, rng, **options)
 
     def follow(self, weighting: Weighting, rng: np.random.Generator) -> Follower:
-        return self._nuts.follow(weighting, rng)
+        return self._other.follow(weighting, rng)
 
     def notices(self, weighting: Weighting, draws: Draws) -> list[str]:
-        return self._nuts.notices(weighting, draws)
+        return self._other.notices(weighting, draws)
 
 
 def _is_lone_mode(objective: Objective, found: list[Mode], rng: np.random.Generator) -> bool:

@@ -67,10 +67,7 @@ class Nuts(Engine):
         rng: np.random.Generator,
         found: list[modes.Mode] | None = None,
     ) -> ChainGroup:
-        """Chains round the modes if the mass lies there, and otherwise at the starting points.
-
-        `found` holds the modes, if they have been sought already.
-        """
+        """Chains round the modes if the mass lies there, and otherwise at the starting points."""
         objective = self.target.objective(weighting)
         found = self.starts.usable_modes(weighting) if found is None else found
         accept_prob = self.target_accept_prob or adaptation.USUAL_ACCEPT_PROB

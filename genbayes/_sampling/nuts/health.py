@@ -46,4 +46,6 @@ def health(statistics: dict[str, np.ndarray]) -> Health:
         "acceptance rate": ByChain(statistics["acceptance_rate"].mean(1), "{:.2f}", never),
         "steps per draw": ByChain(statistics["n_steps"].mean(1), "{:.1f}", never),
     }
-    return Health("NUTS", notices, ["R-hat", "ESS", "divergences", "energy"], standard, by_chain)
+    return Health(
+        "NUTS", notices, ["R-hat", "ESS", "divergences", "energy"], standard, by_chain, True
+    )
