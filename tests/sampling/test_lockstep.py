@@ -1,5 +1,7 @@
 """The path that accelerators take, on the CPU."""
 
+from functools import partial
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -13,6 +15,7 @@ from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, toy, toy_posterior
 
 pytestmark = pytest.mark.slow
+by_nuts = partial(fit, sampler="nuts")
 
 
 @pytest.fixture
@@ -35,12 +38,19 @@ def batched(monkeypatch):
 
 
 def test_batched_chains_make_the_draws_of_separate_ones(batched):
-    apart = draws_of(fit(toy, TOY_DATA, eta=0.5), "theta")
+    apart = draws_of(by_nuts(toy, TOY_DATA, eta=0.5), "theta")
     sizes = batched()
-    together = draws_of(fit(toy, TOY_DATA, eta=0.5), "theta")
+    together = draws_of(by_nuts(toy, TOY_DATA, eta=0.5), "theta")
     assert max(sizes) == 4
     np.testing.assert_allclose(together, apart, atol=1e-6)
     assert_moments(together, *toy_posterior(TOY_DATA, 0.5))
+
+
+def test_independent_proposals_need_no_lockstep(batched):
+    apart = draws_of(fit(toy, TOY_DATA, eta=0.5), "theta")
+    sizes = batched()
+    np.testing.assert_array_equal(draws_of(fit(toy, TOY_DATA, eta=0.5), "theta"), apart)
+    assert not sizes
 
 
 def field(spins):
@@ -60,10 +70,11 @@ def test_batched_passes_and_replicates_give_the_same_evidence(
     model, data, eta, batched, monkeypatch
 ):
     # No replicate may be served by reweighting, so each needs a chain, on data of its own.
-    monkeypatch.setattr("genbayes._rates.coverage._MIN_EFFECTIVE", np.inf)
-    apart = fit(model, data, eta=eta, num_samples=1).selection
+    monkeypatch.setattr("genbayes._rates.bootstrap._MIN_EFFECTIVE", np.inf)
+    monkeypatch.setattr("genbayes._rates.bootstrap._MAX_SHIFT_ERROR", 0)
+    apart = by_nuts(model, data, eta=eta, num_samples=1).selection
     sizes = batched()
-    together = fit(model, data, eta=eta, num_samples=1).selection
+    together = by_nuts(model, data, eta=eta, num_samples=1).selection
     assert max(sizes) == 6
     for name in apart:
         np.testing.assert_allclose(together[name], apart[name], rtol=1e-4)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -14,6 +16,7 @@ from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, line_data, regression, toy
 
 pytestmark = pytest.mark.slow
+by_nuts = partial(fit, sampler="nuts")
 
 
 def test_one_rescaling_whitens_a_normal_from_draws_that_do_not_follow_it():
@@ -27,7 +30,7 @@ def test_one_rescaling_whitens_a_normal_from_draws_that_do_not_follow_it():
 def test_whitening_makes_a_badly_scaled_posterior_cheap():
     X, y = line_data(0)
     X[:, 1] = 2000 + X[:, 1] / 100
-    result = fit(regression, X, y, eta=0.5, model_kwargs={"prior_sd": 1e8})
+    result = by_nuts(regression, X, y, eta=0.5, model_kwargs={"prior_sd": 1e8})
     covariance = np.linalg.inv(X.T @ X)
     assert_moments(draws_of(result, "beta"), np.linalg.lstsq(X, y)[0], np.diag(covariance) ** 0.5)
     assert result._record.statistics["n_steps"].mean() < 7
@@ -75,13 +78,15 @@ def test_warm_up_shortens_the_step_only_if_it_meets_divergences():
         numpyro.sample("y", dist.Normal(effect, 3), obs=TOY_DATA)
 
     assert fit(funnel, eta=1, num_samples=1)._posterior.draws.warm_start.accept_prob >= 0.95
-    assert fit(toy, TOY_DATA, eta=1, num_samples=1)._posterior.draws.warm_start.accept_prob == 0.8
+    assert (
+        by_nuts(toy, TOY_DATA, eta=1, num_samples=1)._posterior.draws.warm_start.accept_prob == 0.8
+    )
 
 
 def test_draws_depend_on_the_key_and_not_on_where_calls_end(monkeypatch):
     def draws(key):
         X, y = line_data(0)
-        return fit(regression, X, y, eta=1, rng_key=key, num_samples=200).get_samples()["beta"]
+        return by_nuts(regression, X, y, eta=1, rng_key=key, num_samples=200).get_samples()["beta"]
 
     first = draws(1)
     monkeypatch.setattr(kernel, "_SECONDS_PER_CALL", 1e-4)
@@ -106,7 +111,7 @@ def test_many_parameters_need_no_dense_matrix():
 
 def test_a_wide_matrix_of_covariates_gets_a_dense_scale(monkeypatch):
     monkeypatch.setattr("genbayes._sampling.nuts.engine.MAX_DENSE_SIZE", 1)
-    assert fit(regression, *line_data(0), eta=1)._posterior.draws.cov_root.ndim == 2
+    assert by_nuts(regression, *line_data(0), eta=1)._posterior.draws.cov_root.ndim == 2
 
 
 def test_an_improper_score_posterior_is_an_error():
