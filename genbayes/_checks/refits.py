@@ -4,7 +4,7 @@ Each is a minimum of the loss itself, so nothing here rests on H or J. A normal 
 mean stands in for the prior: it has the prior's curvature, but no funnel and no pull of its own.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from itertools import repeat
 
@@ -12,10 +12,9 @@ import numpy as np
 from scipy import optimize
 
 from genbayes._checks.record import Posterior
-from genbayes._compiling.blocks import MANY_ROWS
 from genbayes._estimation.problem import total_losses
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import Objective, Target, Weighting
+from genbayes._model.target import MANY_ROWS, Objective, Target, Weighting, at_each
 from genbayes._sampling.search.modes import minimise
 from genbayes._sampling.search.whitening import on_spectrum, symmetric, unwhiten
 
@@ -58,8 +57,8 @@ class Refits:
             self.root = sd
             self.prior = np.clip(np.mean(u * prior_slopes, 0) * sd, _LEAST_PRIOR, None)
         self.centre = self.centre if adjustment is None else adjustment(self.centre)
-        self.whole = self._objective(self.problem.target, self.problem.design.counts)
-        self.estimate, self.least = self._minimum(self.whole, np.zeros(len(sd)))
+        whole = self._objective(self.problem.target, self.problem.design.counts)
+        self.estimate, self.least = self._minimum(whole, np.zeros(len(sd)))
         self.rng, design = rng, self.problem.design
         is_large = len(design.counts) >= MANY_ROWS and design.num_units >= _PARTS * _UNITS_PER_PART
         self.parts = design.parts(rng, _PARTS) if is_large else None
@@ -71,6 +70,9 @@ class Refits:
 
     def position(self, u: np.ndarray) -> np.ndarray:
         return self.centre + unwhiten(self.root, u)
+
+    def _penalty(self, u: np.ndarray) -> np.ndarray:
+        return np.sum(u * unwhiten(self.prior, u), axis=1) / 2
 
     def _objective(self, target: Target, weights: np.ndarray) -> Objective:
         loss = target.objective(Weighting(self.eta * weights), prior=0)
@@ -103,19 +105,23 @@ class Refits:
         directions = rng.normal(size=(len(_REACHES), target.size)) / np.sqrt(target.size)
         u = self.estimate + np.vstack([0 * self.estimate, _REACHES[:, None] * directions])
         values = self.eta * total_losses(target, self.position(u), halves)
-        values += np.sum(u * unwhiten(self.prior, u), axis=1, keepdims=True) / 2
+        values += self._penalty(u)[:, None]
         return zip(repeat(target), halves, u[np.where(np.isnan(values), np.inf, values).argmin(0)])
 
-    def batch(self) -> Iterator[tuple[np.ndarray, float]]:
-        """Some refits, each with the share of the whole data's curvature that it had on its way.
+    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some refits, and for each the share of the whole data's curvature that it had on its way.
 
         A half that lacks an influential row is worse placed than new data would be, by that share.
         The step to a small part's minimum is cut to the length that new data would give it.
         """
         shrinkage = np.sqrt(self.fraction / (1 - self.fraction))
+        refits = []
         for target, weights, start in self._subsamples():
             objective = self._objective(target, weights)
             found, value = self._minimum(objective, start)
-            gain, rise = objective(self.estimate)[0] - value, self.whole(found)[0] - self.least
-            point = self.position(self.estimate + shrinkage * (found - self.estimate))
-            yield point, (gain / rise if rise > gain > 0 else 1.0)
+            refits.append((found, objective(self.estimate)[0] - value))
+        u, gains = map(np.array, zip(*refits, strict=True))
+        whole = self.problem.target.objective(self.problem.at(self.eta), prior=0)
+        rises = at_each(whole, self.position(u))[0] + self._penalty(u) - self.least
+        shares = np.where((rises > gains) & (gains > 0), gains / rises, 1)
+        return self.position(self.estimate + shrinkage * (u - self.estimate)), shares

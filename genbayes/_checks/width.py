@@ -65,9 +65,11 @@ def _row_slopes(posterior: Posterior, z: np.ndarray, steps: np.ndarray) -> np.nd
     if (adjustment := posterior.weighting.adjustment) is not None:
         z, steps = adjustment(z), adjustment(z + steps) - adjustment(z)
     slopes, is_used = np.zeros((len(steps), target.num_rows)), design.counts > 0
+    count = design.num_rows
     for row, (ahead, behind) in zip(slopes, target.changes(z, steps), strict=True):
-        np.subtract(ahead, behind, out=row, where=is_used & np.isfinite(ahead - behind))
-        row -= is_used * (design.counts @ row / design.num_rows)
+        np.subtract(ahead, behind, out=row, where=is_used)
+        row[~np.isfinite(row)] = 0
+        np.subtract(row, design.counts @ row / count, out=row, where=is_used)
     return slopes.T
 
 
@@ -92,8 +94,8 @@ def _neighbours(posterior: Posterior, slopes: list[np.ndarray]) -> dict[str, np.
 
 def _effective_units(design: Design, slopes: list[np.ndarray]) -> np.ndarray:
     """How many equal units would measure each parameter's variance as well as the data's do."""
-    squares = ((c**2, repeats) for c, repeats in map(design.contributions, slopes))
-    units = np.mean([(repeats @ c) ** 2 / (repeats @ c**2) for c, repeats in squares], 0)
+    squares = ((c.T**2, repeats) for c, repeats in map(design.contributions, slopes))
+    units = np.mean([(c @ n) ** 2 / np.einsum("ji,ji,i->j", c, c, n) for c, n in squares], 0)
     return np.minimum(np.nan_to_num(units, nan=1), design.num_parts)
 
 
@@ -127,13 +129,12 @@ def _refitted_variances(
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """After each batch: the number of refits, and a low and a high estimate of their variance."""
     affordable = np.clip(_AFFORDABLE_ROWS / posterior.problem.target.num_rows, BATCH, _MAX_REFITS)
-    found: list[tuple[np.ndarray, float]] = []
-    while len(found) < (affordable if refits.parts is None else 1):
-        found += refits.batch()
-        points, shares = map(np.array, zip(*found, strict=True))
+    points, shares = np.zeros((0, posterior.problem.target.size)), np.zeros(0)
+    while len(shares) < (affordable if refits.parts is None else 1):
+        points, shares = map(np.concatenate, zip((points, shares), refits.batch(), strict=True))
         values = _values_at(record, posterior, points)[:, checked]
         squares = (values - np.median(values, 0)) ** 2
-        yield len(found), _variance(shares[:, None] * squares), _variance(squares)
+        yield len(shares), _variance(shares[:, None] * squares), _variance(squares)
 
 
 @np.errstate(all="ignore")

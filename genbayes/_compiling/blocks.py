@@ -17,8 +17,7 @@ from genbayes._compiling.program import PROGRAMS_KEPT, Program
 
 # The arrays of one block fit in the cache. With fewer blocks, a second compilation does not pay.
 _ROWS = 4096
-_FEWEST_BLOCKS = 48
-MANY_ROWS = _FEWEST_BLOCKS * _ROWS
+_FEWEST_BLOCKS = 16
 
 Total = Callable[[list[Any], jax.Array, jax.Array], jax.Array]
 

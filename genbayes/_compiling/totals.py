@@ -15,8 +15,8 @@ from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced, batch_si
 from genbayes._compiling.quadratic import Quadratic
 from genbayes._compiling.trial import unless_it_fails
 
-# A block of rows stays in the cache for this many points.
-_BATCH_IN_BLOCKS = 32
+# A block of rows stays in the cache for this many values, or this many gradients.
+_VALUES_IN_BLOCKS, _GRADIENTS_IN_BLOCKS = 64, 24
 
 
 def total_loss(program: Program, data: list[Any], prepared: Any, z: jax.Array) -> jax.Array:
@@ -55,13 +55,32 @@ def evaluate(
     return jnp.hstack([value, gradients, extras])
 
 
+def _evaluate_batch(
+    program: Program, size: int, data: list[Any], prepared: Any, packed: Any
+) -> Any:
+    return jax.vmap(partial(evaluate, program, size, data, prepared))(packed)
+
+
 def evaluated(
     traced: Traced, prepared: Any, seen: np.ndarray, z: np.ndarray, weights: Any = (0.0,)
-) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
-    """`evaluate`, unpacked: the value, the loss's gradient, the prior's, and the extras."""
-    compiled, size = traced.program.compiled(evaluate, len(z)), len(z)
-    out = np.asarray(compiled(traced.data, prepared, np.concatenate([seen, z, weights])))
-    return out[0], out[1 : size + 1], out[size + 1 : 2 * size + 1], out[2 * size + 1 :]
+) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+    """`evaluate` at a point or at rows of them: the value, the two gradients, and the extras."""
+    size, arguments = z.shape[-1], (traced.data, prepared)
+    if z.ndim == 1:
+        compiled = traced.program.compiled(evaluate, size)
+        out = np.asarray(compiled(*arguments, np.concatenate([seen, z, weights])))
+    else:
+        compiled = partial(traced.program.compiled(_evaluate_batch, size), *arguments)
+        is_blocked = isinstance(prepared, Blocked)
+        count = _GRADIENTS_IN_BLOCKS if is_blocked else batch_size(cost(traced, prepared))
+        packed = np.hstack([seen, z, np.tile(weights, (len(z), 1))])
+        out = np.concatenate(list(in_batches(compiled, count, packed)))
+    return (
+        out.T[0],
+        out[..., 1 : size + 1],
+        out[..., size + 1 : 2 * size + 1],
+        out[..., 2 * size + 1 :],
+    )
 
 
 def _energies(program: Program, data: list[Any], prepared: Any, seen: Any, z: Any) -> jax.Array:
@@ -79,7 +98,9 @@ def cost(traced: Traced, prepared: Any) -> int:
 
 def energies(traced: Traced, prepared: Any, seen: np.ndarray, z: np.ndarray) -> Iterator[Any]:
     """The total loss at each row of `seen`, less the log prior at that of `z`, batch by batch."""
-    size = _BATCH_IN_BLOCKS if isinstance(prepared, Blocked) else batch_size(cost(traced, prepared))
+    size = (
+        _VALUES_IN_BLOCKS if isinstance(prepared, Blocked) else batch_size(cost(traced, prepared))
+    )
     compiled = partial(traced.program.compiled(_energies), traced.data, prepared)
     return in_batches(compiled, size, seen, z)
 

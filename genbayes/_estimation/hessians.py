@@ -44,7 +44,14 @@ class Hessians(NamedTuple):
 
     def grouped(self, members: sparse.csr_array, repeats: np.ndarray) -> "Hessians":
         """The Hessians of the weighted sums of units that the rows of `members` give."""
-        terms = sparse.csr_array(members @ self.by_owner(self.values))
+        is_square = members.shape[0] == members.shape[1]
+        if is_square and members.nnz == np.count_nonzero(members.diagonal() == 1) == len(repeats):
+            # Each unit is a group of its own.
+            return self._replace(repeats=repeats)
+        return self._summed(sparse.csr_array(members @ self.by_owner(self.values)), repeats)
+
+    def _summed(self, terms: sparse.csr_array, repeats: np.ndarray) -> "Hessians":
+        """The Hessians whose values for each of these vectors are in the rows of `terms`."""
         sizes, parts = np.diff(terms.indptr), [(self.owners[:0], self.values[:0], self.vectors[:0])]
         for size in np.unique(sizes[sizes > 0]):
             groups = np.flatnonzero(sizes == size)
@@ -63,8 +70,8 @@ class Hessians(NamedTuple):
             values, vectors = _diagonalised(self.values[:, None], (self.vectors @ basis)[:, None])
             kept = abs(values[:, 0]) > _NEGLIGIBLE
             return Hessians(self.owners[kept], values[kept, 0], vectors[kept, 0], self.repeats)
-        each = sparse.eye_array(len(self.repeats), format="csr")
-        return self._replace(vectors=self.vectors @ basis).grouped(each, self.repeats)
+        turned = self._replace(vectors=self.vectors @ basis)
+        return turned._summed(self.by_owner(self.values), self.repeats)
 
     def whitened(self) -> tuple["Hessians", np.ndarray]:
         """The Hessians in a basis where their total is the identity, and that basis.

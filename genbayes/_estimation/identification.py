@@ -37,9 +37,10 @@ class Identification(NamedTuple):
 
 def _balanced_gradients(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows' gradients, scaled so that no row or column is lost, and the columns' scales."""
-    u = np.nan_to_num(problem.target.row_gradients(z), posinf=1, neginf=-1)
-    u = u * (problem.design.counts[:, None] > 0) / np.maximum(abs(u).max(1, keepdims=True), TINY)
-    norms = np.linalg.norm(u, axis=0)
+    u = problem.target.row_gradients(z)
+    u = u if np.isfinite(u).all() else np.nan_to_num(u, posinf=1, neginf=-1)
+    u /= np.where(problem.design.counts > 0, np.maximum(abs(u).max(1), TINY), np.inf)[:, None]
+    norms = np.sqrt(np.vecdot(u.T, u.T))
     norms = np.where(norms > 0, norms, 1)
     return u / norms, norms
 

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from genbayes._compiling.blocks import MANY_ROWS
 from genbayes._estimation import refusals
 from genbayes._estimation.problem import Minimisation
 from genbayes._model.refusals import describe_undefined
-from genbayes._model.target import Objective
+from genbayes._model.target import MANY_ROWS, Objective
 from genbayes._sampling.search import whitening
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
 from genbayes._sampling.search.modes import Mode, descend, minimise, undefined_below
@@ -262,7 +261,7 @@ def _regressed_curvature(loss: Objective, z: np.ndarray, cov_root: np.ndarray) -
     cloud = np.random.default_rng(0).normal(size=(24 + 8 * len(z), len(z)))
     covariance = cloud.T @ cloud / len(cloud)
     cloud = _CLOUD_WIDTH * cloud @ whitening.on_spectrum(lambda v: v**-0.5, covariance)
-    change = np.array([loss(z + step)[1] - loss(z - step)[1] for step in cloud @ cov_root.T])
+    change = np.subtract(*whitening.either_side(loss, z, cloud @ cov_root.T))
     return whitening.symmetric(np.linalg.lstsq(cloud, change @ cov_root / 2)[0])
 
 

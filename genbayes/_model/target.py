@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._compiling import quadratic, totals
-from genbayes._compiling.blocks import MANY_ROWS, Blocked, total_in_blocks
+from genbayes._compiling.blocks import Blocked, total_in_blocks
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
 from genbayes._compiling.trial import Trial, uneven
@@ -25,6 +25,10 @@ MAX_STORED_VALUES = 1_000_000_000
 _MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
 _MAX_MAGNITUDE = 1e10
+# From this many rows on, a search costs more than compiling a version on fewer rows.
+MANY_ROWS = 200_000
+# Reading this many numbers of the data, point by point, takes as long as a compilation.
+_WORTH_BATCHING = 1e8
 # A sketch has one in this many of the rows, which fit the compiled code for a sixteenth of them.
 _SKETCHED = 20
 
@@ -216,29 +220,7 @@ class Target:
 
     def objective(self, weighting: Weighting, *, prior: float = 1.0) -> Objective:
         """Minus the log posterior, or with `prior=0` the total loss, with its gradient."""
-        (weights, adjustment), total = weighting, None
-
-        def at(seen: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
-            assert total is not None
-            # The whole model shares compiled code with `evaluate`, which also weights the sites.
-            is_whole = total[0] is self.traced and not isinstance(total[1], Blocked)
-            return totals.evaluated(*total, seen, z, [prior] + [0.0] * len(self.sites) * is_whole)
-
-        def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal total
-            seen = z if adjustment is None else adjustment(z)
-            found = total and at(seen, z)
-            is_form = total and isinstance(total[1], quadratic.Quadratic)
-            if not found or (is_form and not found[3][0] <= _MAX_CANCELLATION * abs(found[0])):
-                total = self._total_for_search(weights, seen)
-                found = at(seen, z)
-            value, slope, pull, _ = found
-            if adjustment is None:
-                return value, slope + pull
-            penalty, push = adjustment.penalty(z)
-            return value + penalty, adjustment.pull_back(slope) + pull + push
-
-        return objective
+        return _Objective(self, weighting, prior)
 
     def terms(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
@@ -300,6 +282,56 @@ class Target:
         old = self.traced.replaceable
         new = {name: np.asarray(fields[name], old[name].dtype) for name in old}
         return replace(self, traced=replace(self.traced, replaceable=new))
+
+
+@dataclass
+class _Objective:
+    """An `Objective` that chooses its `total` at its first call, and can take rows of points."""
+
+    target: Target
+    weighting: Weighting
+    prior: float
+    total: tuple[Traced, Any] | None = None
+
+    def _evaluated(self, seen: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
+        assert self.total is not None
+        # The whole model shares compiled code with `evaluate`, which also weights the sites.
+        is_whole = self.total[0] is self.target.traced and not isinstance(self.total[1], Blocked)
+        weights = [self.prior] + [0.0] * len(self.target.sites) * is_whole
+        return totals.evaluated(*self.total, seen, z, weights)
+
+    @property
+    def _is_form(self) -> bool:
+        return self.total is not None and isinstance(self.total[1], quadratic.Quadratic)
+
+    def __call__(self, z: np.ndarray) -> tuple[Any, np.ndarray]:
+        weights, adjustment = self.weighting
+        seen = z if adjustment is None else adjustment(z)
+        found = self.total and self._evaluated(seen, z)
+        if not found or (self._is_form and not found[3][0] <= _MAX_CANCELLATION * abs(found[0])):
+            self.total = self.target._total_for_search(weights, seen)
+            found = self._evaluated(seen, z)
+        value, slope, pull, _ = found
+        if adjustment is None:
+            return value, slope + pull
+        penalty, push = adjustment.penalty(z)
+        return value + penalty, adjustment.pull_back(slope) + pull + push
+
+    def repays_batches(self, points: np.ndarray) -> bool:
+        """Whether one read of the data for a batch of these points saves more than it compiles."""
+        if self.total is None:
+            self(points[0])
+        assert self.total is not None
+        entries = max((x.size for x in self.total[0].data), default=0)
+        return not self._is_form and len(points) * entries > _WORTH_BATCHING
+
+
+def at_each(objective: Objective, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values and the gradients of an objective at the rows of `points`."""
+    if isinstance(objective, _Objective) and objective.repays_batches(points):
+        return objective(points)
+    values, gradients = zip(*map(objective, points), strict=True)
+    return np.array(values), np.array(gradients)
 
 
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:

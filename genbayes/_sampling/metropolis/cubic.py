@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._model.target import Objective
+from genbayes._model.target import Objective, at_each
 from genbayes._sampling.metropolis.proposal import Proposal
 from genbayes._sampling.search.whitening import inverse_of, symmetric
 
@@ -39,8 +39,8 @@ class Cubic:
         axes = np.eye(size := len(proposal.centre))
         first, second = np.triu_indices(size, 1)
         u = np.vstack([np.zeros(size), axes, -axes, axes[first] + axes[second]])
-        values, gradients = zip(*map(objective, proposal.position(u)), strict=True)
-        slopes = np.array(gradients) @ proposal.cov_root
+        values, gradients = at_each(objective, proposal.position(u))
+        slopes = gradients @ proposal.cov_root
         ahead, behind, paired = np.split(slopes[1:] - slopes[0], [size, 2 * size])
         skew = np.zeros((size,) * 3)
         skew[first, second] = skew[second, first] = paired - ahead[first] - ahead[second]

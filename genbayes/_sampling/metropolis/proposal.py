@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import exprel, gammaln, ndtr
 
 from genbayes._model.target import Objective
-from genbayes._sampling.search.whitening import on_spectrum, symmetric
+from genbayes._sampling.search.whitening import either_side, on_spectrum, symmetric
 
 # This share of the draws comes from a multivariate t, which reaches out in every direction at once.
 _T_SHARE, _T_DF = 0.05, 4
@@ -89,8 +89,8 @@ class Proposal(NamedTuple):
         size = len(self.centre)
         cloud = np.linalg.qr(rng.normal(size=(count := _FEWEST_PAIRS + 2 * size, size)))[0]
         cloud *= np.sqrt(count)
-        points = self.position(np.vstack([cloud, -cloud]))
-        ahead, behind = np.split(np.array([objective(z)[1] for z in points]) @ self.cov_root, 2)
+        gradients = either_side(objective, self.centre, cloud @ self.cov_root.T)
+        ahead, behind = np.array(gradients) @ self.cov_root
         if not np.isfinite([ahead, behind]).all():
             return self
         curvature = symmetric(cloud.T @ (ahead - behind)) / (2 * count)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from genbayes._model.target import Objective
+from genbayes._model.target import Objective, at_each
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
 from genbayes._sampling.search.whitening import coordinate_widths, inverse_of, laplace_root
 
@@ -193,7 +193,14 @@ def find_mode(objective: Objective, z: np.ndarray) -> Mode:
 def find_mode_near(objective: Objective, near: Mode) -> Mode:
     """The local minimum below the true mode of a similar objective."""
     assert near.cov_root is not None
-    return _settled(objective, *descend(objective, near.z, near.cov_root), near.cov_root)
+    # The curvature is known, so Newton's steps need no search along them while they gain.
+    z, (value, gradient) = near.z, objective(near.z)
+    for _ in range(_FINE_ROUNDS):
+        step = -near.cov_root @ (whitened := gradient @ near.cov_root)
+        if not (whitened @ whitened > _SMALL_GAIN**2 and (new := objective(z + step))[0] < value):
+            break
+        z, (value, gradient) = z + step, new
+    return _settled(objective, *descend(objective, z, near.cov_root), near.cov_root)
 
 
 def _settled(objective: Objective, z: np.ndarray, value: float, cov_root: np.ndarray) -> Mode:
@@ -220,8 +227,8 @@ def is_typical(objective: Objective, mode: Mode, rng: np.random.Generator) -> bo
         return False
     u = rng.normal(size=(_PROBES, len(mode.z)))
     u = np.concatenate([u, -u])
-    values, gradients = zip(*map(objective, mode.z + u @ mode.cov_root.T), strict=True)
-    misfit = np.mean(abs(np.array(values) - mode.value - np.sum(u**2, axis=1) / 2))
+    values, gradients = at_each(objective, mode.z + u @ mode.cov_root.T)
+    misfit = np.mean(abs(values - mode.value - np.sum(u**2, axis=1) / 2))
     # The mean gradient over the cloud says how many standard deviations away the mass is.
     pull = np.linalg.norm(np.mean(gradients, axis=0) @ mode.cov_root)
     # Both are 0 for a normal. These limits pass a skewed posterior, and a funnel is far past them.

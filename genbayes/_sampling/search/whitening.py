@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.target import Objective
+from genbayes._model.target import Objective, at_each
 
 # A direction with less whitened curvature than this is flat so far, and is widened tenfold.
 _FLAT = 0.01
@@ -58,11 +58,15 @@ def inverse_of(cov_root: np.ndarray) -> np.ndarray:
     return np.linalg.inv(cov_root / units[:, None]) / units
 
 
+def either_side(objective: Objective, z: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
+    """The gradients after each of the `steps` from `z`, and after the opposite steps."""
+    return np.split(at_each(objective, z + np.vstack([steps, -steps]))[1], 2)
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def _secants(objective: Objective, z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
     """Row k is the whitened change in the gradient along column k of `cov_root`."""
-    change = [objective(z + step)[1] - objective(z - step)[1] for step in cov_root.T]
-    return np.array(change) @ cov_root / 2
+    return np.subtract(*either_side(objective, z, cov_root.T)) @ cov_root / 2
 
 
 @np.errstate(invalid="ignore", over="ignore")
