@@ -6,9 +6,9 @@ import numpy as np
 
 
 def relative_weights(log_weights: np.ndarray) -> np.ndarray:
-    """Weights over draws on the first axis, scaled so that the largest is 1."""
+    """Weights over draws on the first axis, scaled so that the largest is 1 and none is NaN."""
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num(np.exp(log_weights - log_weights.max(0)))
+        return np.fmax(np.exp(log_weights - log_weights.max(0)), 0)
 
 
 def effective_size(weights: np.ndarray) -> Any:
