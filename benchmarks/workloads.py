@@ -98,6 +98,7 @@ def family_by_hand(x):
 WORKLOADS = {
     "small-logistic": Workload(logistic, logistic, partial(binary_data, 300, 5)),
     "large-logistic": Workload(logistic, logistic, partial(binary_data, 10_000, 20)),
+    "huge-logistic": Workload(logistic, logistic, partial(binary_data, 100_000, 10)),
     "quantile": Workload(
         partial(regression, loss=gb.losses.Pinball(0.8)), quantile_by_hand, quantile_data
     ),

@@ -101,9 +101,9 @@ def convergence_notices(
     if len(unmixed):
         notices.append(
             f"The chains disagree on {some_of(list(unmixed.index))}: R-hat reaches "
-            f"{unmixed.iloc[0]:.3f}, above {MAX_R_HAT}. Raise num_warmup and num_samples; if that "
-            "does not help, the posterior has several modes or a parameter is not identified, "
-            "so give priors that leave only one mode, or that pin that parameter down."
+            f"{unmixed.iloc[0]:.3f}, above {MAX_R_HAT}. Raise num_samples, and for NUTS also "
+            "num_warmup. If that does not help, the posterior has several modes or a parameter is "
+            "not identified, so give priors that leave only one mode, or that pin it down."
         )
     ess = table[["ess_bulk", "ess_tail"]].min(axis=1)
     scarce = (ess.fillna(0) if ess.isna().all() else ess[ess < MIN_ESS]).sort_values()

@@ -13,14 +13,13 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from genbayes._compiling.jaxprs import SPECIAL_FUNCTIONS, derivative, opened, shapes
 from genbayes._compiling.rewriting import Rewriter
+from genbayes._scoring.shortcuts.interpreting import ELEMENTWISE
 
 # These act on each entry alone.
 _ELEMENTWISE = {
     *SPECIAL_FUNCTIONS,
-    *("abs", "add", "add_any", "clamp", "div", "integer_pow", "max", "min", "mul", "neg"),
-    *("rem", "sign", "square", "sub", "ceil", "floor", "round", "rsqrt", "sqrt"),
-    *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n", "xor"),
-    *("convert_element_type", "copy", "stop_gradient"),
+    *ELEMENTWISE,
+    *("round", "is_finite", "xor", "stop_gradient"),
 }
 # These cannot mix rows without losing the row axis from their result, or repeating it.
 _STRUCTURAL = {

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from genbayes._compiling import quadratic, totals
 from genbayes._compiling.blocks import Blocked, total_in_blocks
+from genbayes._compiling.jaxprs import uses
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
 from genbayes._compiling.trial import Trial, uneven
@@ -105,6 +106,11 @@ class Target:
     def may_flatten(self) -> bool:
         """Whether the loss may level off far from the data, as a score or a user's own loss can."""
         return any(site.kind == "score" or site.is_custom for site in self.sites)
+
+    @property
+    def has_solver(self) -> bool:
+        """Whether the loss loops until it converges, which far from the data may take for ever."""
+        return uses(self.traced.program.select("terms"), "while")
 
     @property
     def is_scaled(self) -> bool:
@@ -286,7 +292,7 @@ class Target:
 
 @dataclass
 class _Objective:
-    """An `Objective` that chooses its `total` at its first call, and can take rows of points."""
+    """An `Objective` that chooses its `total` at its first call."""
 
     target: Target
     weighting: Weighting
@@ -305,6 +311,7 @@ class _Objective:
         return self.total is not None and isinstance(self.total[1], quadratic.Quadratic)
 
     def __call__(self, z: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The value and the gradient at a point, or at rows of them if it `repays_batches`."""
         weights, adjustment = self.weighting
         seen = z if adjustment is None else adjustment(z)
         found = self.total and self._evaluated(seen, z)

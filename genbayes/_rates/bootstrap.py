@@ -26,8 +26,8 @@ _MIN_EFFECTIVE = 150
 # In posterior sds. Errors of this size, which vary in sign, add half a percent to the replicates'
 # spread, and 200 replicates measure that spread only to five percent.
 _MAX_SHIFT_ERROR = 0.1
-# The error of the Newton steps is measured on this many replicates, with this many draws each.
-_CHECKED_REPLICATES, _CHECKED_DRAWS = 12, 32
+# The error of the Newton steps is measured on these many replicates, with this many draws each.
+_TYPICAL_CHECKED, _LONGEST_CHECKED, _CHECKED_DRAWS = 9, 3, 32
 
 
 class _Sample(NamedTuple):
@@ -103,16 +103,22 @@ class Bootstrap:
 
     @np.errstate(all="ignore")
     def _error_of_steps(self, steps: np.ndarray, eta: float, z: np.ndarray) -> float:
-        """How far the moved posterior is from a replicate's own, in sds for a typical parameter.
+        """How far the moved posterior is from a replicate's own, in sds for any one parameter.
 
-        If they were the same, the ratio of their densities would not vary over the draws `z`.
+        If they were the same, the ratio of their densities would not vary over the draws `z`. Its
+        slope in one parameter is the error in that one's mean.
         """
         target, counts = self.problem.target, self.problem.design.counts
-        points = np.vstack([z, *(z + step for step in steps[:_CHECKED_REPLICATES])])
-        weights = np.vstack([counts, self.weights[:_CHECKED_REPLICATES]])
+        x = (z - z.mean(0)) / z.std(0)
+        longest = np.argsort(-np.max(abs(steps) / z.std(0), axis=1))[:_LONGEST_CHECKED]
+        checked = np.r_[longest, :_TYPICAL_CHECKED]
+        points = np.vstack([z, *(z + step for step in steps[checked])])
+        weights = np.vstack([counts, self.weights[checked]])
         losses = total_losses(target, points, weights).reshape(len(weights), len(z), -1)
         energies = eta * losses.diagonal(0, 0, 2).T - target.log_prior(points).reshape(-1, len(z))
-        return float(np.sqrt(np.var(energies[1:] - energies[0], axis=1).mean() / target.size))
+        ratios = energies[1:] - energies[0]
+        by_parameter = np.mean((ratios @ x / len(z)) ** 2, axis=0)
+        return float(np.sqrt(np.max([ratios.var(1).mean() / target.size, *by_parameter])))
 
     def _by_shifting(self, eta: float, power: int) -> np.ndarray | None:
         """`mass_below_estimate` from one posterior, if its Newton steps are accurate."""

@@ -36,4 +36,6 @@ def engine_for(workers: Workers, options: SamplerOptions, starts: Starts) -> Eng
             f"{starts.target.size:,}. Leave it out."
         )
     nuts = Nuts(starts, workers, Kernel(depth), accept_prob, is_dense)
-    return Metropolis(starts, workers, nuts) if options == SamplerOptions() else nuts
+    # Some proposals lie very far out, and a whole batch would wait for the solver there.
+    is_auto = options == SamplerOptions() and not starts.target.has_solver
+    return Metropolis(starts, workers, nuts) if is_auto else nuts

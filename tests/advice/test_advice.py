@@ -103,7 +103,7 @@ NOTICES = {
     "BFMI of heavy tails": (heavy_tails, "BFMI.*lighter priors", {"degrees": 30.0}),
     "R-hat": (
         partial(one_parameter, num_warmup=5, num_samples=20, sampler="nuts"),
-        "R-hat.*Raise num_warmup and num_samples",
+        "R-hat.*Raise num_samples.*num_warmup",
         {"num_warmup": 500, "num_samples": 1000},
     ),
     "R-hat of two modes": (

@@ -30,7 +30,7 @@ def test_components_are_found_in_a_vector_in_a_matrix_and_among_scalars():
 
 
 def test_other_modes_are_not_called_label_switching():
-    assert "Raise num_warmup" in first_notice(mu=SWITCHED + np.arange(4)[:, None, None])
+    assert "Raise num_samples" in first_notice(mu=SWITCHED + np.arange(4)[:, None, None])
 
 
 @pytest.mark.parametrize("size", [2, 5, 50])

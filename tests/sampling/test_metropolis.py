@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from arviz_stats.base import array_stats
+from jax.experimental.ode import odeint
 from scipy import stats
 from scipy.special import log_expit
 
@@ -17,7 +18,16 @@ from genbayes._sampling.metropolis.cubic import Cubic
 from genbayes._sampling.metropolis.proposal import Proposal
 from genbayes._sampling.nuts import kernel
 from tests.assertions import assert_moments, assert_within_mcse
-from tests.models import draws_of, fit, line_data, logistic, regression, toy, toy_posterior
+from tests.models import (
+    coefficients,
+    draws_of,
+    fit,
+    line_data,
+    logistic,
+    regression,
+    toy,
+    toy_posterior,
+)
 
 METROPOLIS = "independent Metropolis"
 RNG = np.random.default_rng(0)
@@ -220,3 +230,46 @@ def test_a_sketch_of_very_many_rows_leads_to_the_exact_estimate():
     theirs = theirs.fit(disp=0, cov_type="HC0")
     np.testing.assert_allclose(ours.params["beta"], theirs.params, rtol=1e-5)
     np.testing.assert_allclose(ours.std_errors["beta"], theirs.bse, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("eta", [1, gb.Sandwich()], ids=repr)
+def test_the_spike_of_a_prior_is_weighed_or_raises_a_notice(eta):
+    def model(y):
+        halves = dist.Categorical(np.full(2, 0.5))
+        prior = dist.MixtureSameFamily(halves, dist.Normal(0, np.array([1e-4, 1])))
+        numpyro.sample("y", dist.Normal(numpyro.sample("theta", prior), 1), obs=y)
+
+    # The mean is 2.5 errors from 0, which leaves about two fifths of the mass in the spike.
+    result = fit(model, Y - Y.mean() + 2.5 / 200**0.5, eta=eta)
+    assert np.mean(abs(draws_of(result, "theta")) < 1e-3) > 0.2
+    assert any("R-hat" in notice for notice in result.notices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sites", [["y"], ["y", "wall"]])
+def test_a_cubic_does_not_step_over_a_wall_across_the_short_axis(sites, monkeypatch):
+    def model(X, y, cap):
+        beta = coefficients(X)
+        numpyro.factor("wall", -1e3 * jnp.maximum(beta.sum() - cap, 0))
+        numpyro.sample("y", dist.Normal(X @ beta, 1), obs=y)
+
+    monkeypatch.setattr(attempt, "_COSTLY", 0)
+    X = 1 + np.outer(Y[::-1], [0.05, -0.05])
+    cap = np.linalg.lstsq(X, Y)[0].sum() + 2 / 200**0.5
+    for key in range(5):
+        result = fit(model, X, Y, np.array(cap), eta=1, data_sites=sites, rng_key=key)
+        assert draws_of(result, "beta").sum(-1).max() < cap + 0.02
+
+
+@pytest.mark.slow
+def test_a_solver_is_never_run_far_from_the_data():
+    def decay(times, y):
+        rate = numpyro.sample("rate", dist.LogNormal())
+        path = odeint(lambda x, t, rate: -rate * x, 10.0, times, rate, rtol=1e-4, atol=1e-4)
+        numpyro.sample("y", dist.Normal(path, 0.3), obs=y)
+
+    times = np.arange(6.0)
+    result = fit(decay, times, 10 * np.exp(-times / 2), eta=1, num_samples=200, num_chains=1)
+    assert result._record.engine.__name__ == "Nuts"
+    assert draws_of(result, "rate").mean() == pytest.approx(0.5, abs=0.02)

@@ -63,11 +63,10 @@ class Attempt:
             return None
         if not (proposal := best[0].with_tails(energies)).tails.sum() < _MOST_IN_TAILS:
             return None
-        # Among many coordinates, some effective size will be measured low by chance.
-        return self._draws(energies, proposal, max(best[1], np.log10(target.size)))
+        return self._draws(energies, proposal, best[1])
 
     def _on_cubic(self, objective: Objective, exact: Energies, proposal: Proposal) -> Draws | None:
-        # Far out, a cubic means nothing. That the posterior has no mass there shows in its error.
+        # Far out, a cubic means nothing. A heavy tail already spoils it at the furthest draws.
         proposal = proposal._replace(tails=0 * proposal.tails, t_share=0)
         stand_in = cubic.Cubic.through(objective, proposal)
         thinning = self._pilot(stand_in, proposal)
@@ -78,6 +77,7 @@ class Attempt:
             raise Interrupted from None
         if draws is None:
             return None
+        # An error of 0 would say that the draws are exact.
         error = max(stand_in.error(exact, draws.flat), np.finfo(float).eps)
         draws.statistics["approximation_error"][:] = error
         return draws if error < MAX_ERROR else None
@@ -95,6 +95,8 @@ class Attempt:
         """The chains, made one stretch after another."""
         if thinning > MAX_THINNING:
             return None
+        # Among many coordinates, some effective size will be measured low by chance.
+        thinning = max(thinning, np.log10(len(proposal.centre)))
         total = max(self.num_samples, -(-_FEWEST_DRAWS // self.num_chains))
         count = -(-total // (repeats := -(-total // _STRETCH)))
         steps = repeats * self.num_chains * _length(thinning, count)

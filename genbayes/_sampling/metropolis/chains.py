@@ -41,7 +41,7 @@ def joined(*parts: Any) -> Any:
 
 
 def log_weights(energy: np.ndarray, log_density: np.ndarray) -> np.ndarray:
-    """The log of the posterior's density over the proposal's. Where that is undefined, it is 0."""
+    """The log of the posterior's density over the proposal's, or −∞ if it is undefined."""
     return np.where(np.isnan(energy), -np.inf, -energy - log_density)
 
 

@@ -4,17 +4,17 @@ A smooth loss of n rows departs from a quadratic by about n^−½ over the poste
 by about 1/n. So a few dozen gradients can replace thousands of passes over the rows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from genbayes._model.target import Objective, at_each
+from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.proposal import Proposal
 from genbayes._sampling.search.whitening import inverse_of, symmetric
 
-# The cubic is checked at the extreme draws of each coordinate, and at this many others.
-_CHECKED_DRAWS = 32
+# The cubic is checked at this many typical draws, and this many of the furthest from the centre.
+_TYPICAL, _FURTHEST = 32, 64
 
 
 def num_gradients(size: int) -> int:
@@ -53,13 +53,18 @@ class Cubic:
         third = sum(u[:, j] * np.sum(u @ layer * u, 1) for j, layer in enumerate(self.skew))
         return self.value + u @ self.slope + np.sum(u @ self.curvature * u, 1) / 2 + third / 6
 
-    def error(self, energies: Callable[[np.ndarray], np.ndarray], z: np.ndarray) -> float:
-        """A bound on how far the cubic moves any mean of these draws, in Monte Carlo errors.
+    def error(self, exact: Energies, z: np.ndarray) -> float:
+        """An estimate of how far the cubic can move any mean of these draws, in Monte Carlo errors.
 
         By Cauchy and Schwarz, that is at most the sd of its error in the energy, in posterior sds.
-        The draws that measure it include the furthest, where the error is greatest.
+        Most of the draws that measure it are extreme, in their distance, in one coordinate or in
+        their prior, because there the error is greatest, and any wall is met.
         """
-        typical = np.linspace(0, len(z) - 1, _CHECKED_DRAWS).astype(int)
-        checked = z[np.r_[typical, z.argmin(0), z.argmax(0)]]
-        misfit = energies(checked) - self(checked)
-        return float(np.sqrt(len(z) * np.mean((misfit - misfit[:_CHECKED_DRAWS].mean()) ** 2)))
+        typical = np.linspace(0, len(z) - 1, _TYPICAL).astype(int)
+        distances = np.linalg.norm((z - self.centre) @ self.whitening.T, axis=1)
+        values = np.c_[z, exact.target.log_prior(z)]
+        extreme = np.r_[np.argsort(-distances)[:_FURTHEST], values.argmin(0), values.argmax(0)]
+        checked = z[np.r_[typical, extreme]]
+        with np.errstate(invalid="ignore"):
+            misfit = exact(checked) - self(checked)
+            return float(np.sqrt(len(z) * np.mean((misfit - misfit[:_TYPICAL].mean()) ** 2)))

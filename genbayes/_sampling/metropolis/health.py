@@ -25,16 +25,16 @@ def health(statistics: dict[str, np.ndarray]) -> Health:
     }
     if not error:
         standard = (
-            "The draws are exact. The posterior is nearly normal, so each proposal was independent "
-            "of the last. NUTS would have run if a chain had stuck, or a tail had been too heavy."
+            "The draws are exact. Each proposal was independent of the last, and came from a "
+            "fitted normal. NUTS would have run if a chain had stuck, or a tail had been too heavy."
         )
         checks = ["R-hat", "ESS", "the test for sticking"]
         return Health("independent Metropolis", [], checks, standard, by_chain)
     bound = f"{np.ceil(100 * error) / 100:.2f} of the Monte Carlo error"
     standard = (
         "The draws come from a cubic approximation of the log density, so those say little. "
-        f"Against the exact density, it moves any mean by at most {bound}. Past {MAX_ERROR}, every "
-        "draw would have been evaluated."
+        f"Measured against the exact density, it moves any mean by {bound} or less. Past "
+        f"{MAX_ERROR}, every draw would have been evaluated."
     )
-    checks = [f"the cubic's measured error (at most {bound})"]
+    checks = [f"the cubic's measured error ({bound})"]
     return Health("independent Metropolis on a cubic approximation", [], checks, standard, by_chain)

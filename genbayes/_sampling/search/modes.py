@@ -31,6 +31,9 @@ _LINE_TRIES = 60
 _LAST_DIGIT = 1e-15
 # Pairs of points that probe a mode's surroundings. A funnel misfits so badly that few are needed.
 _PROBES = 12
+# A spike is sought within the first number of sds of a mode. It lies the third number of nats below
+# the points that are the second number of sds to either side.
+_SPIKE_REACH, _SPIKE_WIDTH, _SPIKE_DEPTH = 8, 0.25, 0.5
 
 
 class Mode(NamedTuple):
@@ -218,6 +221,31 @@ def _settled(objective: Objective, z: np.ndarray, value: float, cov_root: np.nda
             if (proved := proved_minimum(objective, z, cov_root)) is not None:
                 return Mode(proved, objective(proved)[0], cov_root)
     return Mode(z, value, None)
+
+
+@np.errstate(all="ignore")
+def spike_beside(objective: Objective, mode: Mode) -> list[Mode]:
+    """The mode in a narrow spike where one coordinate is 0, if there is one near a true `mode`.
+
+    A spike-and-slab prior makes these, and descents from elsewhere step over them.
+    """
+    assert mode.cov_root is not None
+    sd = np.linalg.norm(mode.cov_root, axis=1)
+    if not len(near := np.flatnonzero(abs(mode.z) < _SPIKE_REACH * sd)):
+        return []
+    # Along each line one coordinate moves by its sd, and the others follow it.
+    lines = mode.cov_root[near] @ mode.cov_root.T / sd[near, None]
+    points = mode.z - (mode.z / sd)[near, None] * lines
+    sides = [points + side * _SPIKE_WIDTH * lines for side in (0, -1, 1)]
+    at_zero, *beside = np.split(at_each(objective, np.vstack(sides))[0], 3)
+    is_spike = np.minimum(*beside) - at_zero > _SPIKE_DEPTH
+    if not is_spike.any():
+        return []
+    start = points[is_spike][np.argmin(at_zero[is_spike])]
+    spike = _settled(
+        objective, start, objective(start)[0], np.diag(coordinate_widths(objective, start))
+    )
+    return [spike] if spike.cov_root is not None and spike.distance(mode.z) > 1 else []
 
 
 @np.errstate(all="ignore")

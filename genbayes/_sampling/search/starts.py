@@ -118,7 +118,9 @@ class Starts:
             self._refuse_runaway()
         if found and self._is_lost_in_rounding(weighting, found[0]):
             self.refuse_rounding()
-        return found
+        if found and found[0].cov_root is not None:
+            found = found + modes.spike_beside(self.target.objective(weighting), found[0])
+        return sorted(found, key=_true_and_lowest)
 
     def has_far_better_guess(self, weighting: Weighting, positions: list[np.ndarray]) -> bool:
         """Whether some guess is far more probable than any of these positions of chains."""
