@@ -13,6 +13,7 @@ from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.chains import BURN_IN, MAX_THINNING, Proposed, Walk
 from genbayes._sampling.metropolis.health import MAX_ERROR
 from genbayes._sampling.metropolis.proposal import Proposal
+from genbayes._sampling.search.convergence import TINY
 from genbayes._sampling.search.whitening import far_points
 from genbayes._sampling.workers import Interrupted
 
@@ -78,7 +79,7 @@ class Attempt:
         if draws is None:
             return None
         # An error of 0 would say that the draws are exact.
-        error = max(stand_in.error(exact, draws.flat), np.finfo(float).eps)
+        error = max(stand_in.error(exact, draws.flat), TINY)
         draws.statistics["approximation_error"][:] = error
         return draws if error < MAX_ERROR else None
 
