@@ -137,7 +137,9 @@ class Workers:
                     futures[-1].add_done_callback(ended)
                 return [future.result() for future in futures]
             except KeyboardInterrupt:
-                raise Interrupted(list(map(_made_by, futures, channels))) from None
+                # There is an entry for every item, also one that was not yet submitted.
+                made = list(map(_made_by, futures, channels))
+                raise Interrupted(made + [None] * (len(items) - len(made))) from None
             finally:
                 stop.set()
                 for future in futures:

@@ -42,7 +42,11 @@ def test_engels_median_slope():
     X, loss = sm.add_constant(engel.income), gb.losses.Pinball(0.5)
     options = {"model_kwargs": {"prior_sd": 1e3}, "num_samples": 20_000}
     result = fit(regression, X, engel.foodexp, loss, eta=gb.Sandwich(), **options)
-    assert result.summary()["sd"].iloc[1] == pytest.approx(0.031, rel=0.1)
+    # The reference is a standard error, which the posterior then widens as a t interval would.
+    error, df = (result.selection[name].values[1] for name in ("std_error", "df"))
+    assert error == pytest.approx(0.031, rel=0.1)
+    widened = error * stats.t.ppf(0.975, df) / stats.norm.ppf(0.975)
+    assert result.summary()["sd"].iloc[1] == pytest.approx(widened, rel=0.05)
 
 
 @pytest.mark.parametrize("eta", [gb.Sandwich(), gb.InformationMatching(), gb.Coverage()])

@@ -25,8 +25,8 @@ _MOST_IN_TAILS = 0.4
 # Chains go on, longer by this factor each time, until every effective size is this share of the
 # draws. Fewer draws than the last number could not show that, so so many are always made.
 _GROWTH, _EFFICIENCY, _FEWEST_DRAWS = 1.3, 0.85, 500
-# A cubic is tried if exact draws would compute this many numbers, which takes about a second, and
-# if it needs under one gradient for this many draws.
+# A cubic is tried if a stretch of exact draws would compute this many numbers, in about a second,
+# and if it needs under one gradient for this many draws.
 _COSTLY, _DRAWS_PER_GRADIENT = 1e8, 12
 # This share of the proposals, those of least density, may lie where the loss overflows.
 _UNLIKELY = 0.02
@@ -52,7 +52,7 @@ class Attempt:
         energies = Energies(target, self.weighting, far_points(proposal.centre, proposal.cov_root))
         objective = target.objective(self.weighting)
         is_cheap = _DRAWS_PER_GRADIENT * cubic.num_gradients(target.size) < total
-        pays = is_cheap and energies.cost * total > _COSTLY
+        pays = is_cheap and energies.cost * min(total, _STRETCH) > _COSTLY
         if pays and (draws := self._on_cubic(objective, energies, proposal)):
             return draws
         best = proposal, self._pilot(energies, proposal)
