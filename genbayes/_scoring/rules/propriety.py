@@ -4,8 +4,6 @@ They try fixed points, so they can refute a property but not prove it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import lru_cache
 
 import jax
 import numpy as np
@@ -20,20 +18,6 @@ _TOLERANCE = 1e-4
 Entropy = Callable[..., Array]
 
 
-@dataclass(frozen=True)
-class _Code:
-    """Code that equals any other of the same text, which includes the arrays it closes over."""
-
-    text: str
-    lowered: jax.stages.Lowered = field(compare=False)
-
-
-@lru_cache(maxsize=32)
-def _compiled(code: _Code) -> jax.stages.Compiled:
-    """Each run of a model checks its rule again, and compiling is most of that cost."""
-    return code.lowered.compile()
-
-
 def positive_points(size: int) -> np.ndarray:
     """Two sets of vectors with positive entries, the same on every call."""
     return np.random.default_rng(0).lognormal(size=(2, NUM_POINTS, size))
@@ -45,8 +29,7 @@ def evaluate(function: Entropy, point_sets: list[np.ndarray], *positions: np.nda
     It is compiled on its own, so that it gives numbers even while a model is being traced.
     """
     arguments = np.concatenate(point_sets), *(np.tile(x, len(point_sets)) for x in positions)
-    lowered = jax.jit(jax.vmap(function)).lower(*arguments)
-    values = np.asarray(_compiled(_Code(lowered.as_text(), lowered))(*arguments))
+    values = np.asarray(jax.jit(jax.vmap(function)).lower(*arguments).compile()(*arguments))
     if values.ndim != 1:
         raise ValueError(f"An entropy must return one number, not the shape {values.shape[1:]}.")
     return values.reshape(len(point_sets), -1)
