@@ -72,7 +72,8 @@ def evaluated(
     else:
         compiled = partial(traced.program.compiled(_evaluate_batch, size), *arguments)
         is_blocked = isinstance(prepared, Blocked)
-        count = _GRADIENTS_IN_BLOCKS if is_blocked else batch_size(cost(traced, prepared))
+        # The backward pass doubles the arrays that are held.
+        count = _GRADIENTS_IN_BLOCKS if is_blocked else -(-batch_size(cost(traced, prepared)) // 2)
         packed = np.hstack([seen, z, np.tile(weights, (len(z), 1))])
         out = np.concatenate(list(in_batches(compiled, count, packed)))
     return (

@@ -224,9 +224,14 @@ class Target:
         value, slope, pull, extras = totals.evaluated(self.traced, prepared, z, z, weights)
         return value, slope + pull, extras
 
-    def objective(self, weighting: Weighting, *, prior: float = 1.0) -> Objective:
-        """Minus the log posterior, or with `prior=0` the total loss, with its gradient."""
-        return _Objective(self, weighting, prior)
+    def objective(
+        self, weighting: Weighting, *, prior: float = 1.0, is_one_of_many: bool = False
+    ) -> Objective:
+        """Minus the log posterior, or with `prior=0` the total loss, with its gradient.
+
+        One of many such objectives shares the cost of compiling a version for batches of points.
+        """
+        return _Objective(self, weighting, prior, is_one_of_many)
 
     def terms(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
@@ -297,6 +302,7 @@ class _Objective:
     target: Target
     weighting: Weighting
     prior: float
+    is_one_of_many: bool
     total: tuple[Traced, Any] | None = None
 
     def _evaluated(self, seen: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
@@ -330,7 +336,8 @@ class _Objective:
             self(points[0])
         assert self.total is not None
         entries = max((x.size for x in self.total[0].data), default=0)
-        return not self._is_form and len(points) * entries > _WORTH_BATCHING
+        repays = self.is_one_of_many or len(points) * entries > _WORTH_BATCHING
+        return repays and not self._is_form
 
 
 def at_each(objective: Objective, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

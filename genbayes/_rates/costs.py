@@ -55,8 +55,9 @@ class Costs(NamedTuple):
         return cls(pointwise, errors, rests_on_few, [one for some in segments for one in some])
 
     @np.errstate(all="ignore")
-    def variance(self, is_scored: np.ndarray) -> float:
-        """The Monte Carlo variance of the total of the flagged steps."""
+    def variance(self, is_scored: np.ndarray | None = None) -> float:
+        """The Monte Carlo variance of the total of the flagged steps, or of them all."""
+        is_scored = np.ones(len(self.pointwise), bool) if is_scored is None else is_scored
         ends = np.cumsum([len(segment.is_rough) for segment in self.segments])
         variance = sum(
             np.sum((segment.precise + segment.rough[:, flags[segment.is_rough]].sum(1)) ** 2)

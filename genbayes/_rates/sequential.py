@@ -1,9 +1,10 @@
 """The cost of predicting each row from the rows before it, without a refit for every row.
 
-One chain follows the posterior through the data. Its draws are carried forward by importance
+A sampler follows the posterior through the data. Its draws are carried forward by importance
 weights until their effective size halves; only then does it move.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from genbayes._dependence.design import membership
 from genbayes._estimation.informing import check_refits, has_private_latents
 from genbayes._estimation.problem import Problem
 from genbayes._model.inversion import unconstrainer
@@ -23,11 +23,14 @@ from genbayes._scoring.importance import effective_size, relative_weights
 
 # The jackknife leaves out this many batches in turn, which is enough to measure an error.
 _BATCHES = 16
-# The draws that a pass shares among its segments, and the most that one segment may get.
-_PASS_DRAWS = 2048
-_MAX_DRAWS = 65_536
-# The most steps, or runs of steps, whose losses are held at once.
-_BLOCK = 4096
+# A segment gets this many draws for each nat by which one draw's tempered loss varied in the last.
+_DRAWS_PER_NAT = 160
+# The most draws that a segment gets for that reason, for its autocorrelation, and in all.
+_MOST_FOR_NOISE, _MOST_FOR_BATCHES, _MAX_DRAWS = 1024, 2048, 65_536
+# The most steps whose losses are held at once, and the most whose arrays fit in the cache.
+_HELD, _CACHED = 4096, 128
+# Losses are found for this multiple of the steps of a recent segment, and at least for so many.
+_LOOKAHEAD, _FEWEST_AHEAD = 2, 32
 # The in-model loss is evaluated at this many knots, or at as many as cost this many rows.
 _FEWEST_KNOTS = 8
 _KNOT_ROWS = 20_000
@@ -52,11 +55,12 @@ class Pass(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Some steps, with each draw's importance weight before each, and its loss on each."""
+    """Some steps, with each draw's loss on each, and its weight before each and `after` all."""
 
     steps: sparse.csr_array
     weights: np.ndarray
     terms: np.ndarray
+    after: np.ndarray
 
 
 def _jackknife_weights(count: int) -> np.ndarray:
@@ -131,7 +135,7 @@ class Scorer:
         Between them the loss is taken to drift as its posterior mean does, which is in `means`,
         unless that rests on a `few` draws.
         """
-        steps, weights, losses = block
+        steps, weights, losses, _ = block
         target, index = self.problem.target, np.arange(weights.shape[1])
         count = min(len(index), max(_FEWEST_KNOTS, _KNOT_ROWS // target.num_rows))
         knots = np.linspace(0, index[-1], count).round().astype(int)
@@ -149,7 +153,7 @@ class Scorer:
         self, z: np.ndarray, plain: np.ndarray, controlled: np.ndarray, block: _Block
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each step's cost under each row of jackknife weights, and whether few draws make it."""
-        steps, weights, losses = block
+        steps, weights, losses, _ = block
         if self.variant == "predictive":
             power = self.problem.target.mean_weights(steps, self.problem.starts.points[0])
             least = losses.min(0)
@@ -160,56 +164,58 @@ class Scorer:
             return self._losses_at_means(z, controlled, block, means, few), few
         return means, few
 
-    def _costs(self, run: Run, blocks: Iterable[_Block]) -> Costs:
-        """A segment's costs, with the bias and the errors that a jackknife over batches finds."""
+    def _costs(self, run: Run, blocks: Iterable[_Block]) -> tuple[np.ndarray, Costs]:
+        """The draws' weights after the last block, and the costs with their jackknife errors."""
         plain = _jackknife_weights(len(run.z))
-        controlled = _controlled(plain, run)
-        found = [self._estimates(run.z, plain, controlled, block) for block in blocks]
+        controlled, found = _controlled(plain, run), []
+        for block in blocks:
+            found.append(self._estimates(run.z, plain, controlled, block))
         estimates, few = (np.hstack(parts) for parts in zip(*found, strict=True))
-        return Costs.from_jackknife(estimates, few, self.nat)
+        return block.after, Costs.from_jackknife(estimates, few, self.nat)
 
-    def _blocks(self, z: np.ndarray, eta: float, steps: sparse.csr_array) -> Iterator[_Block]:
-        seen = np.zeros((len(z), 1))
-        for start in range(0, steps.shape[0], _BLOCK):
-            block = steps[start : start + _BLOCK]
-            terms = self._losses(z, block)
-            before, seen = np.hsplit(np.cumsum(np.hstack([seen, terms]), 1), [-1])
-            yield _Block(block, relative_weights(-eta * before), terms)
+    def _blocks(self, run: Run, eta: float, steps: sparse.csr_array) -> Iterator[_Block]:
+        """One block of the steps after another, until the draws' effective size has halved."""
+        log_weights = run.log_weights
+        least = effective_size(relative_weights(log_weights)) / 2
+        # The in-model loss takes a pass over the rows for each block, so it has few of them.
+        width = _HELD if self.variant == "in-model" else _CACHED
+        for start in range(0, steps.shape[0], _HELD):
+            losses = self._losses(run.z, held := steps[start : start + _HELD])
+            for first in range(0, held.shape[0], width):
+                terms = np.ascontiguousarray(losses[:, first : first + width])
+                running = np.cumsum(np.column_stack([log_weights, -eta * terms]), 1)
+                weights, log_weights = relative_weights(running), running[:, -1]
+                reach = np.argmax(np.append(effective_size(weights)[:-1] < least, True))
+                some = held[first : first + reach]
+                if reach:
+                    yield _Block(some, weights[:, :reach], terms[:, :reach], weights[:, reach])
+                if reach < terms.shape[1]:
+                    return
 
-    def _wanted_draws(self, run: Run, losses: np.ndarray, length: int, scored: int) -> int:
-        """How many draws a segment of `length` steps deserves. Errors of short ones average out."""
+    def _wanted_draws(self, run: Run, first: _Block) -> int:
+        """How many draws a segment needs, to judge by its `first` block."""
+        count, length = first.terms.shape
         # The jackknife's batches must each span a few autocorrelation times.
-        for_batches = min(4 * _BATCHES * run.autocorrelation_time, 64 * length, _PASS_DRAWS)
-        wanted = max(_PASS_DRAWS * length / scored, for_batches)
+        wanted = min(4 * _BATCHES * run.autocorrelation_time, 64 * length, _MOST_FOR_BATCHES)
         if self.variant == "predictive":
             # Early on, few draws from a vague posterior come near the next row.
-            useful = max(float(effective_size(relative_weights(-losses[:, 0]))), 1)
-            wanted = max(wanted, min(len(losses) * _PREDICTIVE_DRAWS / useful, _MAX_DRAWS))
+            useful = effective_size(relative_weights(run.log_weights - first.terms[:, 0]))
+            wanted = max(wanted, min(count * _PREDICTIVE_DRAWS / max(useful, 1), _MAX_DRAWS))
         return int(wanted)
 
-    def _segment(self, one: Pass, done: int, chain: Follower) -> tuple[np.ndarray, Costs]:
-        """Score the steps after `done` for as far as reweighting the chain's draws can reach.
+    def _segment(
+        self, chain: Follower, eta: float, ahead: sparse.csr_array, wanted: int
+    ) -> tuple[np.ndarray, Costs]:
+        """Score the steps `ahead` for as far as reweighting `wanted` draws or more can reach.
 
         Returns the draws' importance weights after the last of those steps, and the steps' costs.
         """
-        total = one.steps.shape[0]
-        ahead = one.steps[done : min(done + max(done, 32), total)]
-        # On large data the reach is found to the nearest run of steps.
-        count = ahead.shape[0]
-        stride = -(-count // _BLOCK)
-        runs = membership(np.arange(count) // stride, np.ones(count), -(-count // stride)) @ ahead
-        terms, wanted = np.zeros((0, runs.shape[0])), self.min_draws
-        while wanted > _WORTH_DRAWING * len(terms):
-            run = chain.draw(wanted - len(terms))
-            terms = np.vstack([terms, self._losses(run.z[len(terms) :], runs)])
-            weights = relative_weights(-one.eta * np.cumsum(np.pad(terms, [(0, 0), (1, 0)]), 1))
-            reach = int(np.argmax([*(effective_size(weights[:, :-1]) < len(terms) / 2), True]))
-            length = min(reach * stride, count)
-            wanted = self._wanted_draws(run, terms, length, total - self.start)
-        blocks: Iterable[_Block] = [_Block(ahead[:length], weights[:, :reach], terms[:, :reach])]
-        if stride > 1:
-            blocks = self._blocks(run.z, one.eta, ahead[:length])
-        return weights[:, reach], self._costs(run, blocks)
+        made = 0
+        while wanted > _WORTH_DRAWING * made:
+            run = chain.draw(wanted - made)
+            blocks, made = self._blocks(run, eta, ahead), len(run.z)
+            wanted = self._wanted_draws(run, first := next(blocks))
+        return self._costs(run, itertools.chain([first], blocks))
 
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
@@ -218,16 +224,22 @@ class Scorer:
         def posterior_after(steps: int) -> Weighting:
             return Weighting(one.eta * one.steps[:steps].sum(0))
 
-        done, segments = self.start, []
+        done, wanted, segments = self.start, _MOST_FOR_NOISE, list[Costs]()
         chain = self.problem.engine.follow(posterior_after(done), np.random.default_rng(one.seed))
         while True:
-            weights, costs = self._segment(one, done, chain)
+            recent = [_LOOKAHEAD * len(costs.pointwise) for costs in segments[-3:]]
+            count = max(min(done, max(recent, default=done)), _FEWEST_AHEAD)
+            ahead = one.steps[done : done + count]
+            weights, costs = self._segment(chain, one.eta, ahead, max(wanted, self.min_draws))
             if chain.has_restarted():
                 continue
             segments.append(costs)
             done += len(costs.pointwise)
             if done == one.steps.shape[0]:
                 return Costs.joined(segments)
+            # A total's error is least when each segment's draws are in proportion to its noise.
+            noise = one.eta * np.sqrt(len(weights) * costs.variance())
+            wanted = int(min(_DRAWS_PER_NAT * noise, _MOST_FOR_NOISE))
             chain.move(posterior_after(done), weights)
 
 

@@ -62,9 +62,10 @@ class Health(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Successive draws of one chain, and any `controls`: functions of them whose mean is 0."""
+    """Successive draws, and any `controls`: functions of them whose unweighted mean is 0."""
 
     z: np.ndarray
+    log_weights: np.ndarray
     controls: np.ndarray | None
     autocorrelation_time: float
 
@@ -143,7 +144,7 @@ class Follower:
     def draw(self, count: int) -> Run:
         """Make `count` more draws, and return all those of the present posterior."""
         self.made += (self.engine.sample(self.weighting, self.rng, num_samples=count).flat,)
-        return Run(z := np.concatenate(self.made), None, autocorrelation_time(z))
+        return Run(z := np.concatenate(self.made), np.zeros(len(z)), None, autocorrelation_time(z))
 
     def has_restarted(self) -> bool:
         """Whether the chain turned out to be stuck, so that its draws must be made again."""

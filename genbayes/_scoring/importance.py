@@ -13,7 +13,7 @@ def relative_weights(log_weights: np.ndarray) -> np.ndarray:
 
 def effective_size(weights: np.ndarray) -> Any:
     """How many equally weighted draws each column of weights is worth."""
-    return weights.sum(0) ** 2 / np.maximum(np.sum(weights**2, axis=0), 1e-300)
+    return weights.sum(0) ** 2 / np.maximum(np.einsum("i...,i...->...", weights, weights), 1e-300)
 
 
 def pareto_smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:

@@ -132,7 +132,7 @@ def prequential(
     check_count("num_samples", num_samples, 64, 100_000)
     rng = np.random.default_rng(seed_of(rng_key))
     given = Request(model, model_args, model_kwargs, data_sites, dependence, counts, init_strategy)
-    make_engine = partial(engine_for, Workers(None, progress_bar), SamplerOptions("nuts"))
+    make_engine = partial(engine_for, Workers(None, progress_bar), SamplerOptions())
     problem = problem_of(given, rng, make_engine, 1, num_samples)
     target = problem.target
     variants = ("predictive",) * target.is_likelihood + ("randomized", "in-model")
@@ -150,7 +150,7 @@ def prequential(
     run = replace(scorer, nat=nat, min_draws=num_samples).run
     passes = [Pass(choice.eta, steps, new_seed(rng))]
     (costs,) = problem.engine.workers.map(run, passes, label="Prequential")
-    mcse = np.sqrt(costs.variance(np.ones(len(costs.pointwise), bool)))
+    mcse = np.sqrt(costs.variance())
     can_switch = target.is_likelihood and variant != "predictive"
     notices = choice.notices + _noise_notices(costs, nat, start, can_switch)
     return Prequential(costs.pointwise, float(mcse), start, choice.eta, notices)

@@ -128,7 +128,8 @@ def test_repeated_rows_are_merged_into_the_exact_posterior():
 
 @pytest.mark.parametrize("variant", ["randomized", "in-model"])
 def test_a_pass_in_blocks_over_fewer_rows_has_the_exact_total(variant, monkeypatch):
-    monkeypatch.setattr(sequential, "_BLOCK", 16)
+    monkeypatch.setattr(sequential, "_HELD", 16)
+    monkeypatch.setattr(sequential, "_CACHED", 6)
     monkeypatch.setattr(subsets, "_FEWEST_ROWS", 50)
     X, y, _ = regression_data(np.random.default_rng(0), 300, 1, wrong=True)
     options = {"variant": variant, "start": 30, "progress_bar": False}

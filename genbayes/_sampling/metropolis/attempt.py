@@ -12,16 +12,13 @@ from genbayes._sampling.metropolis import chains, cubic
 from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.chains import BURN_IN, MAX_THINNING, Proposed, Walk
 from genbayes._sampling.metropolis.health import MAX_ERROR
-from genbayes._sampling.metropolis.proposal import Proposal
+from genbayes._sampling.metropolis.proposal import REFINEMENTS, Proposal
 from genbayes._sampling.search.convergence import TINY
 from genbayes._sampling.search.whitening import far_points
 from genbayes._sampling.workers import Interrupted
 
-# A pilot has this many proposals. The proposal is refined, at most so often, unless a pilot already
-# needs as little thinning as this.
-_PILOT, _REFINEMENTS, _LIGHT_THINNING = 256, 2, 1.9
-# A proposal that must spend more than this share in the tails is no guide to the posterior.
-_MOST_IN_TAILS = 0.4
+# A pilot has this many proposals. They are refined, unless they need as little thinning as this.
+_PILOT, _LIGHT_THINNING = 256, 1.9
 # Chains go on, longer by this factor each time, until every effective size is this share of the
 # draws. Fewer draws than the last number could not show that, so so many are always made.
 _GROWTH, _EFFICIENCY, _FEWEST_DRAWS = 1.3, 0.85, 500
@@ -56,21 +53,20 @@ class Attempt:
         if pays and (draws := self._on_cubic(objective, energies, proposal)):
             return draws
         best = proposal, self._pilot(energies, proposal)
-        for _ in range(_REFINEMENTS):
+        for _ in range(REFINEMENTS):
             if best[1] > _LIGHT_THINNING:
                 proposal = proposal.matched(objective, self.rng)
                 best = min(best, (proposal, self._pilot(energies, proposal)), key=lambda x: x[1])
-        if best[1] > MAX_THINNING:
+        if best[1] > MAX_THINNING or (guarded := best[0].with_tails(energies)) is None:
             return None
-        if not (proposal := best[0].with_tails(energies)).tails.sum() < _MOST_IN_TAILS:
-            return None
-        return self._draws(energies, proposal, best[1])
+        return self._draws(energies, guarded, best[1])
 
     def _on_cubic(self, objective: Objective, exact: Energies, proposal: Proposal) -> Draws | None:
         # Far out, a cubic means nothing. A heavy tail already spoils it at the furthest draws.
         proposal = proposal._replace(tails=0 * proposal.tails, t_share=0)
         stand_in = cubic.Cubic.through(objective, proposal)
-        thinning = self._pilot(stand_in, proposal)
+        if (thinning := self._pilot(stand_in, proposal)) > MAX_THINNING:
+            return None
         try:
             draws = self._draws(stand_in, proposal, thinning)
         except Interrupted:
@@ -94,8 +90,6 @@ class Attempt:
 
     def _draws(self, energies: Evaluate, proposal: Proposal, thinning: float) -> Draws | None:
         """The chains, made one stretch after another."""
-        if thinning > MAX_THINNING:
-            return None
         # Among many coordinates, some effective size will be measured low by chance.
         thinning = max(thinning, np.log10(len(proposal.centre)))
         total = max(self.num_samples, -(-_FEWEST_DRAWS // self.num_chains))

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import exprel, gammaln, ndtr
 
 from genbayes._model.target import Objective
-from genbayes._sampling.search.whitening import either_side, on_spectrum, symmetric
+from genbayes._sampling.search.whitening import either_side, inverse_of, on_spectrum, symmetric
 
 # This share of the draws comes from a multivariate t, which reaches out in every direction at once.
 _T_SHARE, _T_DF = 0.05, 4
@@ -23,6 +23,16 @@ _PROBES, _DEEP = 3.5 * 2.0 ** np.arange(20), 20
 _FEWEST_PAIRS = 16
 # One regression may change a curvature by at most this factor.
 _MAX_CHANGE = 10
+# A proposal that does not serve is matched to the posterior again, at most so often.
+REFINEMENTS = 2
+# A proposal that must spend more than this share in the tails is no guide to the posterior.
+_MOST_IN_TAILS = 0.4
+# With d parameters and under d² over this many rows, a posterior is seldom near enough to normal.
+_CROWDED = 4
+
+
+def is_crowded(size: int, rows: int) -> bool:
+    return size**2 > _CROWDED * rows
 
 
 class Proposal(NamedTuple):
@@ -53,6 +63,16 @@ class Proposal(NamedTuple):
 
     def position(self, u: np.ndarray) -> np.ndarray:
         return self.centre + u @ self.cov_root.T
+
+    def whitened(self, z: np.ndarray) -> np.ndarray:
+        return (z - self.centre) @ inverse_of(self.cov_root).T
+
+    def moved_to(self, z: np.ndarray, weights: np.ndarray) -> "Proposal":
+        """The same shape, with the mean and the overall spread of these weighted draws."""
+        moved = self._replace(centre=np.average(z, 0, weights))
+        spread = np.average(np.mean(moved.whitened(z) ** 2, 1), 0, weights)
+        # A surprising row can leave all the weight on one draw.
+        return moved._replace(cov_root=self.cov_root * np.sqrt(max(spread, 1 / _MAX_CHANGE)))
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Independent values of u."""
@@ -99,8 +119,8 @@ class Proposal(NamedTuple):
         return self._replace(centre=centre, cov_root=self.cov_root @ root)
 
     @np.errstate(all="ignore")
-    def with_tails(self, energies: Callable[[np.ndarray], np.ndarray]) -> "Proposal":
-        """The same proposal, but visiting each tail of each coordinate as its mass requires.
+    def with_tails(self, energies: Callable[[np.ndarray], np.ndarray]) -> "Proposal | None":
+        """The same proposal, visiting each tail as its mass requires, or None if that is too much.
 
         Random draws cannot see mass that they never propose. So each tail is followed outwards, and
         its mass is summed as though the density were exponential between the probes.
@@ -118,4 +138,5 @@ class Proposal(NamedTuple):
             depths[is_open] = outer
             is_open &= depths < _DEEP
         excess = masses.reshape(2, -1) / np.sqrt(2 * np.pi) - _HARMLESS * ndtr(-_PROBES[0])
-        return self._replace(tails=self.tails + _TAIL_BOOST * np.maximum(excess, 0))
+        tails = self.tails + _TAIL_BOOST * np.maximum(excess, 0)
+        return self._replace(tails=tails) if tails.sum() < _MOST_IN_TAILS else None

@@ -54,7 +54,7 @@ class NutsFollower(Follower):
         # The energy's gradient has mean 0, unless the support has a wall, at which NUTS diverges.
         controls = None if draws.statistics["diverging"].any() else draws.gradient
         series = np.column_stack([draws.u, draws.statistics["potential_energy"]])
-        return Run(draws.z, controls, autocorrelation_time(series))
+        return Run(draws.z, np.zeros(len(draws.z)), controls, autocorrelation_time(series))
 
     def has_restarted(self) -> bool:
         draws = joined(self.made)
