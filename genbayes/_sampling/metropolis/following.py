@@ -38,7 +38,7 @@ class ProposalFollower(Follower):
 
     @property
     def _is_crowded(self) -> bool:
-        return is_crowded(self.engine.target.size, np.count_nonzero(self.weighting.weights))
+        return is_crowded(self.engine.target.size, np.sum(self.weighting.weights > 0))
 
     def _matched(self, proposal: Proposal) -> Proposal:
         objective = self.engine.target.objective(self.weighting, is_one_of_many=True)
@@ -49,12 +49,13 @@ class ProposalFollower(Follower):
         return Energies(self.engine.target, self.weighting, region)
 
     def _propose_from(self, normal: Proposal | None, refinements: int = REFINEMENTS) -> None:
-        """Go on with this normal, or else with a new chain. Tails are probed until they are light."""
+        """Go on with this normal, or else with a new chain. Tails are probed until light."""
         self.chain, self.made, self._refinements = None, (), refinements
         if normal and not self.engine.starts.has_far_better_guess(self.weighting, [normal.centre]):
             self._normal, self._energies = normal, self._energies_near(normal)
             if proposal := normal.with_tails(self._energies) if self._has_tails else normal:
-                self._proposal, self._has_tails = proposal, np.any(proposal.tails > normal.tails)
+                self._proposal = proposal
+                self._has_tails = not np.array_equal(proposal.tails, normal.tails)
                 return
         self.chain, self._has_tails = self.engine.other.follow(self.weighting, self.rng), True
 

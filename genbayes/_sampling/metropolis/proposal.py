@@ -72,7 +72,7 @@ class Proposal(NamedTuple):
         moved = self._replace(centre=np.average(z, 0, weights))
         spread = np.average(np.mean(moved.whitened(z) ** 2, 1), 0, weights)
         # A surprising row can leave all the weight on one draw.
-        return moved._replace(cov_root=self.cov_root * np.sqrt(max(spread, 1 / _MAX_CHANGE)))
+        return moved._replace(cov_root=self.cov_root * np.sqrt(np.fmax(spread, 1 / _MAX_CHANGE)))
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Independent values of u."""
