@@ -24,7 +24,7 @@ from genbayes._compiling import blocks, quadratic, subsets, totals
 from genbayes._compiling.indexing import check_ranges
 from genbayes._model.call import Call
 from genbayes._model.predicting.prediction import predict
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from tests.models import target_of
 
 ROWS, NEW_ROWS, GROUPS = 37, 5, 3

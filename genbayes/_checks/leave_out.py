@@ -15,7 +15,7 @@ from genbayes._checks.power_scaling import MAX_PARETO_K
 from genbayes._checks.record import Posterior
 from genbayes._dependence.design import Folds
 from genbayes._estimation.informing import check_refits, has_private_latents
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.seeds import new_seed
 from genbayes._scoring.importance import pareto_smooth
 

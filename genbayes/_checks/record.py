@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 
 from genbayes._estimation.problem import Problem
-from genbayes._model.target import Weighting, entry_names
+from genbayes._model.target import entry_names
+from genbayes._model.weighting.objective import Weighting
 from genbayes._rates.selector import Selector
 from genbayes._sampling.engine import Draws, Engine
 from genbayes._sampling.numerics import numerics

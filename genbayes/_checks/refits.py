@@ -14,7 +14,8 @@ from scipy import optimize
 from genbayes._checks.record import Posterior
 from genbayes._estimation.problem import total_losses
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import MANY_ROWS, Objective, Target, Weighting, at_each
+from genbayes._model.target import MANY_ROWS, Target
+from genbayes._model.weighting.objective import Objective, Weighting, at_each
 from genbayes._sampling.search.modes import minimise
 from genbayes._sampling.search.whitening import on_spectrum, symmetric, unwhiten
 

@@ -4,12 +4,14 @@ import gc
 import itertools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+from numpyro.distributions import Distribution
 
 from genbayes._compiling.jaxprs import opened, type_of, uses
 from genbayes._compiling.precision import WideCallbacks, Widened, narrowed
@@ -56,6 +58,26 @@ def _forget_narrowed_globals() -> None:
     gc.collect()
 
 
+@contextmanager
+def _new_run() -> Iterator[None]:
+    """A run of a model that reuses no trace, except in NumPyro's checks of its arguments.
+
+    Those compute on constants at once, and would compile each of their steps again in every run.
+    """
+    validate = Distribution.validate_args
+
+    def as_before(*args: Any, **kwargs: Any) -> None:
+        with _RUN(None):
+            validate(*args, **kwargs)
+
+    with _RUN(next(_RUN_NUMBERS)):
+        Distribution.validate_args = as_before
+        try:
+            yield
+        finally:
+            Distribution.validate_args = validate
+
+
 def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
     errors = []
 
@@ -66,7 +88,7 @@ def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr
             # A trace that ends in an error never lets go of its arrays.
             errors.append(error)
 
-    with _MODEL_LOCK, _RUN(next(_RUN_NUMBERS)):
+    with _MODEL_LOCK, _new_run():
         result = jax.make_jaxpr(guarded, return_shape=True)(*inputs)
     if errors:
         raise errors.pop()

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from genbayes._model.target import is_identity
+
 # Beside a total of 1, a smaller eigenvalue is only the error of a finite difference.
 _NEGLIGIBLE = 1e-10
 # A total that is this close to the identity is left as it is.
@@ -44,9 +46,7 @@ class Hessians(NamedTuple):
 
     def grouped(self, members: sparse.csr_array, repeats: np.ndarray) -> "Hessians":
         """The Hessians of the weighted sums of units that the rows of `members` give."""
-        is_square = members.shape[0] == members.shape[1]
-        if is_square and members.nnz == np.count_nonzero(members.diagonal() == 1) == len(repeats):
-            # Each unit is a group of its own.
+        if is_identity(members):
             return self._replace(repeats=repeats)
         return self._summed(sparse.csr_array(members @ self.by_owner(self.values)), repeats)
 

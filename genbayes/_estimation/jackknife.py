@@ -12,7 +12,7 @@ from genbayes._dependence.design import Design
 from genbayes._estimation.freedom import bias_and_df, most_uneven_axes
 from genbayes._estimation.hessians import Hessians
 from genbayes._estimation.leverage import Frame
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.search.modes import minimise
 from genbayes._sampling.search.whitening import inverse_of
 

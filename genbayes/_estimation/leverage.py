@@ -8,7 +8,7 @@ import numpy as np
 from genbayes._estimation.hessians import Hessians
 from genbayes._estimation.minimum import fine_step
 from genbayes._estimation.problem import Minimisation
-from genbayes._model.adjustments import NaturalScale
+from genbayes._model.weighting.adjustments import NaturalScale
 from genbayes._sampling.search.whitening import inverse_of, symmetric
 
 # Kinks are averaged over this many steps. Those of the first length, in standard errors, spread

@@ -17,8 +17,8 @@ from genbayes._estimation.leverage import Frame, row_hessians
 from genbayes._estimation.minimum import least_rise, smooth_curvature
 from genbayes._estimation.pilot import Pilot, evenly_spaced
 from genbayes._estimation.problem import Minimisation
-from genbayes._model.adjustments import NaturalScale
-from genbayes._model.target import Objective
+from genbayes._model.weighting.adjustments import NaturalScale
+from genbayes._model.weighting.objective import Objective
 from genbayes._sampling.search.whitening import laplace_root, on_spectrum, secant_curvature
 
 # A bound is near within this many standard errors, past which a normal has no mass to speak of.

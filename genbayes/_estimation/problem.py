@@ -8,9 +8,10 @@ import numpy as np
 
 from genbayes._compiling.coupling import rows_reached
 from genbayes._dependence.design import Design
-from genbayes._model.adjustments import Adjustment
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import Target, Weighting
+from genbayes._model.target import Target
+from genbayes._model.weighting.adjustments import Adjustment
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.engine import Engine
 from genbayes._sampling.search.starts import Starts
 

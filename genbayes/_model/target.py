@@ -1,8 +1,8 @@
 """`Target`: a model reduced to a log prior and a vector of row losses, on a flat vector."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,32 +15,19 @@ from genbayes._compiling.jaxprs import uses
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
 from genbayes._compiling.trial import Trial, uneven
-from genbayes._model.adjustments import Adjustment
 from genbayes._model.call import Call
 from genbayes._model.latents import Latent, Layout
+from genbayes._model.weighting.objective import Objective, Total, TracedObjective, Weighting
 from genbayes._scoring.unnormalized import Field
 
 # In double precision, this many values take 8 GB.
 MAX_STORED_VALUES = 1_000_000_000
-# A quadratic form is expanded anew when its terms are this much larger than their sum.
-_MAX_CANCELLATION = 100
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
 _MAX_MAGNITUDE = 1e10
 # From this many rows on, a search costs more than compiling a version on fewer rows.
 MANY_ROWS = 200_000
-# Reading this many numbers of the data, point by point, takes as long as a compilation.
-_WORTH_BATCHING = 1e8
 # A sketch has one in this many of the rows, which fit the compiled code for a sixteenth of them.
 _SKETCHED = 20
-
-Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
-
-
-class Weighting(NamedTuple):
-    """One posterior of a target: prior(z) · exp(−weights · terms(adjustment(z)) − penalty)."""
-
-    weights: np.ndarray
-    adjustment: Adjustment | None = None
 
 
 class Axes(NamedTuple):
@@ -171,7 +158,7 @@ class Target:
         self._last_form["curvature"] = weights, form.curvature
         return form
 
-    def fastest_total(self, weights: np.ndarray, region: np.ndarray) -> tuple[Traced, Any]:
+    def fastest_total(self, weights: np.ndarray, region: np.ndarray) -> Total:
         """Choose the fastest way to evaluate the total loss that is accurate at `region`.
 
         It returns the code to run, and the weights in the form that `totals.total_loss` takes. A
@@ -184,12 +171,12 @@ class Target:
                 return self.traced, form
         return self._summed(*self._subsets.merged(weights))
 
-    def _summed(self, traced: Traced, weights: np.ndarray) -> tuple[Traced, Any]:
+    def _summed(self, traced: Traced, weights: np.ndarray) -> Total:
         prepared = jax.device_put(weights)
         in_blocks = traced is self.traced and self._sums_in_blocks
         return traced, Blocked(prepared) if in_blocks else prepared
 
-    def _total_for_search(self, weights: np.ndarray, z: np.ndarray) -> tuple[Traced, Any]:
+    def _total_for_search(self, weights: np.ndarray, z: np.ndarray) -> Total:
         """Like `fastest_total`, for the few hundred evaluations of a search that is now at `z`.
 
         They repay the compilation of one version on fewer rows, if the rows are very many.
@@ -231,7 +218,9 @@ class Target:
 
         One of many such objectives shares the cost of compiling a version for batches of points.
         """
-        return _Objective(self, weighting, prior, is_one_of_many)
+        total_near = partial(self._total_for_search, weighting.weights)
+        settings = weighting.adjustment, prior, is_one_of_many
+        return TracedObjective(self.traced, len(self.sites), total_near, *settings)
 
     def terms(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's loss, times its site's scale, in batches of shape (points, rows)."""
@@ -248,8 +237,7 @@ class Target:
         """`groups @ terms`, in batches of shape (points, groups)."""
         traced, columns = self._subsets.with_rows(used := np.unique(groups.indices))
         batches = traced.stream("terms", points)
-        if groups.shape[0] == groups.nnz == self.num_rows and np.all(groups.diagonal() == 1):
-            # Each row is a group of its own.
+        if is_identity(groups):
             return batches
         groups = groups[:, used]
         return ((groups @ batch.T[columns]).T for batch in batches)
@@ -295,57 +283,10 @@ class Target:
         return replace(self, traced=replace(self.traced, replaceable=new))
 
 
-@dataclass
-class _Objective:
-    """An `Objective` that chooses its `total` at its first call."""
-
-    target: Target
-    weighting: Weighting
-    prior: float
-    is_one_of_many: bool
-    total: tuple[Traced, Any] | None = None
-
-    def _evaluated(self, seen: np.ndarray, z: np.ndarray) -> tuple[Any, ...]:
-        assert self.total is not None
-        # The whole model shares compiled code with `evaluate`, which also weights the sites.
-        is_whole = self.total[0] is self.target.traced and not isinstance(self.total[1], Blocked)
-        weights = [self.prior] + [0.0] * len(self.target.sites) * is_whole
-        return totals.evaluated(*self.total, seen, z, weights)
-
-    @property
-    def _is_form(self) -> bool:
-        return self.total is not None and isinstance(self.total[1], quadratic.Quadratic)
-
-    def __call__(self, z: np.ndarray) -> tuple[Any, np.ndarray]:
-        """The value and the gradient at a point, or at rows of them if it `repays_batches`."""
-        weights, adjustment = self.weighting
-        seen = z if adjustment is None else adjustment(z)
-        found = self.total and self._evaluated(seen, z)
-        if not found or (self._is_form and not found[3][0] <= _MAX_CANCELLATION * abs(found[0])):
-            self.total = self.target._total_for_search(weights, seen)
-            found = self._evaluated(seen, z)
-        value, slope, pull, _ = found
-        if adjustment is None:
-            return value, slope + pull
-        penalty, push = adjustment.penalty(z)
-        return value + penalty, adjustment.pull_back(slope) + pull + push
-
-    def repays_batches(self, points: np.ndarray) -> bool:
-        """Whether one read of the data for a batch of these points saves more than it compiles."""
-        if self.total is None:
-            self(points[0])
-        assert self.total is not None
-        entries = max((x.size for x in self.total[0].data), default=0)
-        repays = self.is_one_of_many or len(points) * entries > _WORTH_BATCHING
-        return repays and not self._is_form
-
-
-def at_each(objective: Objective, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the gradients of an objective at the rows of `points`."""
-    if isinstance(objective, _Objective) and objective.repays_batches(points):
-        return objective(points)
-    values, gradients = zip(*map(objective, points), strict=True)
-    return np.array(values), np.array(gradients)
+def is_identity(groups: sparse.csr_array) -> bool:
+    """Whether each row is a group of its own."""
+    rows, columns = groups.shape
+    return rows == columns == groups.nnz == np.count_nonzero(groups.diagonal() == 1)
 
 
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:

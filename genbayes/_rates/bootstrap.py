@@ -13,7 +13,7 @@ import numpy as np
 from genbayes._estimation.godambe import Godambe
 from genbayes._estimation.problem import Problem, total_losses
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.engine import Draws, Engine
 from genbayes._sampling.seeds import new_seed
 from genbayes._scoring.importance import effective_size, relative_weights

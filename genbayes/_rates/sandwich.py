@@ -11,8 +11,12 @@ from genbayes._estimation.linearised import Linearised, linearised, near_bounds
 from genbayes._estimation.pilot import Pilot, minimum_or_pilot, pilot
 from genbayes._estimation.problem import Problem
 from genbayes._estimation.widening import Widened, doubts, widened
-from genbayes._model.adjustments import FREE_ADJUSTMENT_SIZE, BoundedAdjustment, CurvatureAdjustment
 from genbayes._model.target import some_of
+from genbayes._model.weighting.adjustments import (
+    FREE_ADJUSTMENT_SIZE,
+    BoundedAdjustment,
+    CurvatureAdjustment,
+)
 from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum
 from genbayes._scoring.settings import check_level

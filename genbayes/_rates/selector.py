@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from genbayes._estimation.problem import Problem
-from genbayes._model.adjustments import Adjustment
+from genbayes._model.weighting.adjustments import Adjustment
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from scipy import sparse
 from genbayes._estimation.informing import check_refits, has_private_latents
 from genbayes._estimation.problem import Problem
 from genbayes._model.inversion import unconstrainer
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._rates.costs import Costs
 from genbayes._sampling.engine import Follower, Run
 from genbayes._scoring.importance import effective_size, relative_weights

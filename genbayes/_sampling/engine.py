@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from genbayes._model.target import Target, Weighting
+from genbayes._model.target import Target
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling import transport  # noqa: F401 - lets an engine's target be pickled
 from genbayes._sampling.search.convergence import TINY
 from genbayes._sampling.search.modes import Mode
@@ -68,6 +69,14 @@ class Run(NamedTuple):
     log_weights: np.ndarray
     controls: np.ndarray | None
     autocorrelation_time: float
+
+
+def is_salvaged(length: int, lengths: list[int]) -> bool:
+    """Whether an interrupted chain has at least a tenth as many draws as the longest.
+
+    A small pool may hardly have begun some chains, and all that are kept are cut to the shortest.
+    """
+    return 10 * length > max(*lengths, 0)
 
 
 def autocorrelation_time(series: np.ndarray) -> float:

@@ -93,6 +93,7 @@ def problem_of(
     target = _traced(request, num_chains * num_samples)
     engine = make_engine(Starts(target, np.zeros((1, target.size))))
     if engine.workers.executor is None:
+        target.traced.data  # noqa: B018 - both threads need this, so prepare it first
         engine.compile_ahead()
     found = _checked(target, request, rng, max(num_chains, _FEWEST_STARTS))
     return Problem(found.starts, found.design, replace(engine, starts=found.starts))

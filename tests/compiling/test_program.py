@@ -7,7 +7,7 @@ from jax.scipy.special import gammaln
 
 import genbayes as gb
 from genbayes._compiling.tracing import trace
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, draws_of, fit, target_of, terms_at, toy, toy_posterior
 
@@ -34,6 +34,19 @@ def test_new_data_of_the_same_shape_compiles_nothing(compilations):
     str(again)
     assert not compilations
     assert_moments(draws_of(again, "theta"), *toy_posterior(3 - y, 0.3))
+
+
+def test_numpyros_checks_of_a_matrix_are_not_compiled_again(compilations):
+    def model(y):
+        root = numpyro.sample("sd", dist.LogNormal()) * np.eye(2)
+        numpyro.sample("y", dist.MultivariateNormal(np.zeros(2), scale_tril=root), obs=y)
+
+    validate = dist.Distribution.validate_args
+    target_of(model, np.ones((3, 2)))
+    compilations.clear()
+    target_of(model, np.zeros((3, 2)))
+    assert not compilations
+    assert dist.Distribution.validate_args is validate
 
 
 def test_a_changed_global_gives_the_new_posterior_and_leaves_the_old_fit_alone():

@@ -8,7 +8,7 @@ from numpyro.distributions import constraints
 import genbayes as gb
 from genbayes._compiling import quadratic
 from genbayes._compiling.quadratic import Quadratic
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from tests.assertions import assert_moments
 from tests.models import draws_of, fit, line_data, logistic, regression, target_of
 

@@ -16,7 +16,7 @@ from scipy import stats
 
 import genbayes as gb
 from genbayes._model.inversion import unconstrainer
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from tests.models import TOY_DATA, line_data, regression, target_of, terms_at, toy
 
 pytestmark = pytest.mark.usefixtures("float64")

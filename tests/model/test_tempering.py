@@ -15,7 +15,7 @@ from numpyro.infer.util import log_density, potential_energy
 from scipy import stats
 
 import genbayes as gb
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from tests.assertions import assert_moments
 from tests.models import TOY_DATA, target_of, toy
 

@@ -10,6 +10,7 @@ from scipy import special, stats
 import genbayes as gb
 from genbayes._rates.safe_bayes import _doubts
 from genbayes._sampling.nuts.engine import Nuts
+from genbayes._sampling.nuts.following import NutsFollower
 from tests.assertions import assert_within_mcse
 from tests.models import coefficients, fit, line_data, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
@@ -226,3 +227,39 @@ def test_a_chain_that_sticks_starts_afresh(monkeypatch):
 def test_one_row_is_refused():
     with pytest.raises(ValueError, match="one row"):
         fit(toy, 1.0, eta=gb.SafeBayes())
+
+
+@pytest.fixture
+def rows_under_nuts(monkeypatch):
+    """The number of rows in each posterior that a chain of NUTS draws from, during the passes."""
+    seen, draw = [], NutsFollower.draw
+
+    def counting(self, count):
+        seen.append(np.count_nonzero(self.weighting.weights))
+        return draw(self, count)
+
+    monkeypatch.setattr(NutsFollower, "draw", counting)
+    return seen
+
+
+def test_proposals_take_over_from_a_chain_and_give_the_exact_totals(rows_under_nuts):
+    X, y, _ = regression_data(np.random.default_rng(0), 600, 4, wrong=True)
+    found = fit(conjugate_regression, X, y, eta=gb.SafeBayes([1, 0.5], start=8, shuffles=0))
+    exact = [exact_total(X, y, eta, "randomized", 8) for eta in (1, 0.5)]
+    assert_within_mcse(found.selection.loss.values, exact, found.selection.mcse.values)
+    assert min(rows_under_nuts) == 8
+    assert max(rows_under_nuts) < 200
+
+
+def test_proposals_do_not_replace_a_chain_that_visits_two_modes(rows_under_nuts):
+    def model(y):
+        theta = numpyro.sample("theta", dist.Normal(0, 2))
+        numpyro.sample("y", dist.Normal(theta**2, 2), obs=y)
+
+    y = 0.9 + Y
+    found = fit(model, y, eta=gb.SafeBayes([1], start=0, shuffles=0)).selection
+    theta = np.linspace(-10, 10, 4001)[:, None]
+    losses = -stats.norm.logpdf(y, theta**2, 2)
+    before = special.softmax(stats.norm.logpdf(theta, 0, 2) - losses.cumsum(1) + losses, 0)
+    assert_within_mcse(found.loss.values, np.sum(before * losses), found.mcse.values)
+    assert max(rows_under_nuts) > 20

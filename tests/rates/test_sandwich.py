@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import genbayes as gb
-from genbayes._model.adjustments import CurvatureAdjustment
+from genbayes._model.weighting.adjustments import CurvatureAdjustment
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import draws_of, fit, line_data, logistic, regression
 from tests.references import RAND_CASES, dependence_of, statsmodels_errors

@@ -128,7 +128,7 @@ def simulated_targets(
     fields = [site.name for site in target.sites if site.field]
     if not set(fields) <= set(draws) & set(target.traced.replaceable):
         raise ValueError(
-            f"The dependence within {fields} is measured by simulation, which needs a family "
-            "that can be simulated, observed as a NumPy array."
+            f"The dependence within {fields} is measured by simulation, which needs each to be "
+            "observed as a NumPy array."
         )
     return [target.with_fields({name: draws[name][i] for name in fields}) for i in range(count)]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.target import Objective, Weighting
-from genbayes._sampling.engine import Draws, Engine
+from genbayes._model.weighting.objective import Objective, Weighting
+from genbayes._sampling.engine import Draws, Engine, is_salvaged
 from genbayes._sampling.metropolis import chains, cubic
 from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.chains import BURN_IN, MAX_THINNING, Proposed, Walk
@@ -162,10 +162,10 @@ def _longer(old: list[np.ndarray], new: list[Any]) -> list[np.ndarray]:
 
 
 def _salvaged(proposed: list[Proposed], found: list[np.ndarray], thinning: float) -> list[Walk]:
-    """The draws of interrupted chains, less any chain with under a tenth of the longest's."""
+    """The draws of the interrupted chains that are worth keeping."""
     counts = [int((len(energy) - BURN_IN) / thinning) for energy in found]
     begun = zip(proposed, found, counts, strict=True)
-    return [chains.walk(*one) for one in begun if 10 * one[2] > max(*counts, 0)]
+    return [chains.walk(*one) for one in begun if is_salvaged(one[2], counts)]
 
 
 def _is_close(proposed: list[Proposed], found: list[np.ndarray]) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 
 from genbayes._compiling import totals
 from genbayes._compiling.program import Traced
-from genbayes._model.target import Target, Weighting
+from genbayes._model.target import Target
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.workers import current_channel
 
 

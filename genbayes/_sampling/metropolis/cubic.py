@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._model.target import Objective, at_each
+from genbayes._model.weighting.objective import Objective, at_each
 from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.proposal import Proposal
 from genbayes._sampling.search.whitening import inverse_of, symmetric

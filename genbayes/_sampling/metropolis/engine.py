@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.engine import Draws, Engine, Follower
 from genbayes._sampling.metropolis.attempt import Attempt
 from genbayes._sampling.metropolis.batches import Energies
@@ -35,7 +35,6 @@ class Metropolis(Engine):
         target, origin = self.target, np.zeros((1, self.target.size))
         if is_crowded(target.size, target.num_rows):
             return self.other.compile_ahead()
-        target.traced.data  # noqa: B018 - both threads need this, so prepare it first
         return in_background(Energies(target, Weighting(np.ones(target.num_rows)), origin), origin)
 
     def laplace(

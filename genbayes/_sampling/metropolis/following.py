@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.engine import Follower, Run
 from genbayes._sampling.metropolis.batches import Energies
 from genbayes._sampling.metropolis.chains import log_weights
@@ -38,7 +38,7 @@ class ProposalFollower(Follower):
 
     @property
     def _is_crowded(self) -> bool:
-        return is_crowded(self.engine.target.size, np.sum(self.weighting.weights > 0))
+        return is_crowded(self.engine.target.size, int(np.count_nonzero(self.weighting.weights)))
 
     def _matched(self, proposal: Proposal) -> Proposal:
         objective = self.engine.target.objective(self.weighting, is_one_of_many=True)

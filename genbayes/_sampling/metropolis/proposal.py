@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import exprel, gammaln, ndtr
 
-from genbayes._model.target import Objective
+from genbayes._model.weighting.objective import Objective
 from genbayes._sampling.search.whitening import either_side, inverse_of, on_spectrum, symmetric
 
 # This share of the draws comes from a multivariate t, which reaches out in every direction at once.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from genbayes._sampling.engine import Draws, Engine
+from genbayes._sampling.engine import Draws, Engine, is_salvaged
 from genbayes._sampling.nuts.kernel import STATISTICS, Chain, ChainDraws
 from genbayes._sampling.search.modes import Mode
 
@@ -43,10 +43,6 @@ def stack(engine: type[Engine], made: list[ChainDraws], group: ChainGroup) -> Dr
 
 
 def salvaged(made: list[ChainDraws | None]) -> list[ChainDraws]:
-    """The draws of interrupted chains, less any chain with under a tenth of the longest's.
-
-    A small pool may hardly have begun some chains, and all are cut to the shortest.
-    """
+    """The draws of the interrupted chains that are worth keeping."""
     begun = [draws for draws in made if draws is not None]
-    longest = max((len(draws.z) for draws in begun), default=0)
-    return [draws for draws in begun if 10 * len(draws.z) > longest]
+    return [draws for draws in begun if is_salvaged(len(draws.z), [len(one.z) for one in begun])]

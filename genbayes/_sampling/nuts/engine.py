@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.target import Objective, Weighting
+from genbayes._model.weighting.objective import Objective, Weighting
 from genbayes._sampling.engine import Draws, Engine
 from genbayes._sampling.nuts import adaptation
 from genbayes._sampling.nuts.chains import ChainGroup, is_stuck, salvaged, stack
@@ -56,7 +56,6 @@ class Nuts(Engine):
 
     def compile_ahead(self) -> None:
         target, origin = self.target, np.zeros(self.target.size)
-        target.traced.data  # noqa: B018 - both threads need this, so prepare it first
         task = ChainTask(Chain(origin, 1.0), self._as_root(origin), steps=0, seed=0)
         in_background(partial(self.kernel.run, target, Weighting(np.ones(target.num_rows))), task)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.target import Weighting
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.engine import Follower, Run, autocorrelation_time
 from genbayes._sampling.nuts.adaptation import rewhiten
 from genbayes._sampling.nuts.chains import is_stuck

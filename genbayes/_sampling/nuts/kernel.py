@@ -16,8 +16,13 @@ from numpyro.infer.util import ParamInfo
 
 from genbayes._compiling.program import Program
 from genbayes._compiling.totals import total_loss
-from genbayes._model.adjustments import FREE_ADJUSTMENT_SIZE, Adjustment, CurvatureAdjustment
-from genbayes._model.target import Target, Weighting
+from genbayes._model.target import Target
+from genbayes._model.weighting.adjustments import (
+    FREE_ADJUSTMENT_SIZE,
+    Adjustment,
+    CurvatureAdjustment,
+)
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.nuts.keys import key_at
 from genbayes._sampling.search.whitening import far_points, unwhiten
 from genbayes._sampling.workers import current_channel

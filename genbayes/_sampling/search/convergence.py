@@ -6,7 +6,7 @@ depends on units or offsets.
 
 import numpy as np
 
-from genbayes._model.target import Objective
+from genbayes._model.weighting.objective import Objective
 from genbayes._sampling.search.whitening import inverse_of
 
 # A minimum is proved to within this many standard deviations. Descents end far closer.

@@ -7,7 +7,8 @@ lie there, or does not move at all.
 import numpy as np
 
 from genbayes._model.centres import residuals_of
-from genbayes._model.target import Objective, Target, Weighting
+from genbayes._model.target import Target
+from genbayes._model.weighting.objective import Objective, Weighting
 from genbayes._sampling.search.modes import descend
 from genbayes._sampling.search.robust_fits import robust_fits
 from genbayes._sampling.search.whitening import coordinate_widths

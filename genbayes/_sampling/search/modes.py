@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from genbayes._model.target import Objective, at_each
+from genbayes._model.weighting.objective import Objective, at_each
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding
 from genbayes._sampling.search.whitening import coordinate_widths, inverse_of, laplace_root
 

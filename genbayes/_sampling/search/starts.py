@@ -6,7 +6,8 @@ from typing import NoReturn
 import numpy as np
 
 from genbayes._model.refusals import describe_undefined
-from genbayes._model.target import Target, Weighting
+from genbayes._model.target import Target
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.search import modes
 from genbayes._sampling.search.convergence import CENTRE_OR_RESCALE, MAX_ROUNDING
 from genbayes._sampling.search.modes import Mode

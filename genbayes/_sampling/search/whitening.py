@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._model.target import Objective, at_each
+from genbayes._model.weighting.objective import Objective, at_each
 
 # A direction with less whitened curvature than this is flat so far, and is widened tenfold.
 _FLAT = 0.01

@@ -56,6 +56,15 @@ def needs_the_environment(y):
     takes_an_argument(y, float(os.environ["PRIOR_SD"]))
 
 
+def multiplies(y):
+    slope = numpyro.sample("theta", dist.Normal().expand([2]))
+    numpyro.sample("y", dist.Normal(np.eye(4, 2) @ slope), obs=y)
+
+
+def change_a_setting():
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
 @contextmanager
 def one_worker(kind):
     if kind == "spawn":
@@ -103,3 +112,9 @@ if __name__ == "__main__":
             with np.testing.assert_raises_regex(ValueError, f"{words}.*{advice}"):
                 draws(reader, Y, executor=executor)
             np.testing.assert_array_equal(draws(reader, Y), as_argument)
+
+        change_a_setting()
+        with np.testing.assert_raises_regex(ValueError, "give the workers the same settings"):
+            draws(multiplies, Y, executor=executor)
+        executor.submit(change_a_setting).result()
+        np.testing.assert_array_equal(draws(multiplies, Y, executor=executor), draws(multiplies, Y))
