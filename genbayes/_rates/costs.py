@@ -12,6 +12,12 @@ import numpy as np
 
 from genbayes._model.target import Target
 
+MISSED_MODE = (
+    "As the rows arrived, the posterior's mass moved to another mode, and the draws did not follow "
+    "it at once. So {} too high, by about the Monte Carlo error that is given. Choose priors that "
+    "leave only one mode, or shuffle any rows that are sorted."
+)
+
 
 class _Deviations(NamedTuple):
     """Jackknife deviations of steps that share draws, scaled so that squares sum to a variance.
@@ -25,12 +31,16 @@ class _Deviations(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Each step's cost, its Monte Carlo error, and whether its estimate rests on a few draws."""
+    """Each step's cost, its Monte Carlo error, and whether its estimate rests on a few draws.
+
+    If the draws stayed in one mode while another was better, `missed` is about what that cost.
+    """
 
     pointwise: np.ndarray
     errors: np.ndarray
     rests_on_few: np.ndarray
     segments: list[_Deviations]
+    missed: float = 0.0
 
     @classmethod
     def from_jackknife(cls, estimates: np.ndarray, rests_on_few: np.ndarray, nat: float) -> "Costs":
@@ -50,16 +60,17 @@ class Costs(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Costs"]) -> "Costs":
         """The costs of successive parts of one pass, end to end."""
-        *arrays, segments = zip(*parts, strict=True)
+        *arrays, segments, missed = zip(*parts, strict=True)
         pointwise, errors, rests_on_few = map(np.concatenate, arrays)
-        return cls(pointwise, errors, rests_on_few, [one for some in segments for one in some])
+        deviations = [one for some in segments for one in some]
+        return cls(pointwise, errors, rests_on_few, deviations, max(missed))
 
     @np.errstate(all="ignore")
     def variance(self, is_scored: np.ndarray | None = None) -> float:
         """The Monte Carlo variance of the total of the flagged steps, or of them all."""
         is_scored = np.ones(len(self.pointwise), bool) if is_scored is None else is_scored
         ends = np.cumsum([len(segment.is_rough) for segment in self.segments])
-        variance = sum(
+        variance = self.missed**2 + sum(
             np.sum((segment.precise + segment.rough[:, flags[segment.is_rough]].sum(1)) ** 2)
             for segment, flags in zip(self.segments, np.split(is_scored, ends[:-1]), strict=True)
         )

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from genbayes._estimation.problem import Problem
-from genbayes._rates.costs import Costs, is_noise, one_nat
+from genbayes._rates.costs import MISSED_MODE, Costs, is_noise, one_nat
 from genbayes._rates.information_matching import matching_rate
 from genbayes._rates.selector import Chart, Choice, Selector
 from genbayes._rates.sequential import Pass, checked_scorer
@@ -165,6 +165,9 @@ class SafeBayes(Selector):
         best = int(np.argmin(np.where(np.isfinite(totals), totals, np.inf)))
         eta = grid[best]
         notices = _doubts(best, grid, totals, errors, scorer.nat)
+        missed = np.array([np.mean([one.missed for one in passes]) for passes in costs])
+        if np.any((missed > 0) & (totals - 2 * missed < totals[best])):
+            notices.append(MISSED_MODE.format("totals that may decide eta are"))
         notices += self._noise_notices(is_scored, design.unit)
         if self.start is not None:
             is_scored, delay = np.ones_like(is_scored), 0

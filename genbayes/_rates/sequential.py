@@ -6,9 +6,9 @@ weights until their effective size halves; only then does it move.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +19,7 @@ from genbayes._model.inversion import unconstrainer
 from genbayes._model.weighting.objective import Weighting
 from genbayes._rates.costs import Costs
 from genbayes._sampling.engine import Follower, Run
+from genbayes._sampling.search.starts import MAX_MODE_SIZE
 from genbayes._scoring.importance import effective_size, relative_weights
 
 # The jackknife leaves out this many batches in turn, which is enough to measure an error.
@@ -42,6 +43,8 @@ _FEW_DRAWS = 16
 _DRAWS_PER_CONTROL, _RIDGE = 12, 1e-9
 # A predictive density needs this many effective draws, for an error of about a tenth of a nat.
 _PREDICTIVE_DRAWS = 100
+# This many draws are compared with the landmarks.
+_COMPARED_DRAWS = 100
 # More draws are made only if they are wanted by this factor, since each call has a fixed cost.
 _WORTH_DRAWING = 1.2
 
@@ -105,17 +108,19 @@ class Scorer:
     """How to score a pass.
 
     `variant` is "randomized", "in-model" or "predictive". An error below `nat` is negligible.
+    `landmarks` are places where the mass may come to lie, if the posterior can have several modes.
     """
 
     problem: Problem
     variant: str
     start: int
+    landmarks: tuple[np.ndarray, ...]
     nat: float = 1.0
     min_draws: int = 256
 
-    def __reduce__(self) -> tuple[type, tuple[Problem, str, int, float, int]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # The cached functions do not pickle, so another process makes its own.
-        return Scorer, (self.problem, self.variant, self.start, self.nat, self.min_draws)
+        return Scorer, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def _unconstrain(self) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
@@ -203,44 +208,58 @@ class Scorer:
             wanted = max(wanted, min(count * _PREDICTIVE_DRAWS / max(useful, 1), _MAX_DRAWS))
         return int(wanted)
 
+    def _missed(self, z: np.ndarray, eta: float, seen: np.ndarray) -> float:
+        """By how much a landmark beats all these draws on the rows `seen`, if beyond chance.
+
+        A pass that stays in the wrong mode has a total that is too high by about as much. The lead
+        must show in both the loss and the energy, since a funnel's neck is low only in energy.
+        """
+        if not self.landmarks:
+            return 0.0
+        target = self.problem.target
+        points = np.vstack([z[:: -(-len(z) // _COMPARED_DRAWS)], *self.landmarks])
+        losses = eta * self._losses(points, sparse.csr_array(seen[None]))[:, 0]
+        values = np.stack([losses, losses - target.log_prior(points)])
+        of_draws, of_landmarks = np.hsplit(values, [-len(self.landmarks)])
+        lead = np.nan_to_num(of_draws.min(1, keepdims=True) - of_landmarks).min(0).max()
+        return lead / eta if lead > target.size else 0.0
+
     def _segment(
-        self, chain: Follower, eta: float, ahead: sparse.csr_array, wanted: int
-    ) -> tuple[np.ndarray, Costs]:
+        self, follower: Follower, eta: float, ahead: sparse.csr_array, wanted: int
+    ) -> tuple[np.ndarray, np.ndarray, Costs]:
         """Score the steps `ahead` for as far as reweighting `wanted` draws or more can reach.
 
-        Returns the draws' importance weights after the last of those steps, and the steps' costs.
+        Returns the draws, their weights after the last of those steps, and the steps' costs.
         """
         made = 0
         while wanted > _WORTH_DRAWING * made:
-            run = chain.draw(wanted - made)
+            run = follower.draw(wanted - made)
             blocks, made = self._blocks(run, eta, ahead), len(run.z)
             wanted = self._wanted_draws(run, first := next(blocks))
-        return self._costs(run, itertools.chain([first], blocks))
+        return run.z, *self._costs(run, itertools.chain([first], blocks))
 
     @np.errstate(all="ignore")
     def run(self, one: Pass) -> Costs:
         """The cost of each step of one pass, from `start` on."""
-
-        def posterior_after(steps: int) -> Weighting:
-            return Weighting(one.eta * one.steps[:steps].sum(0))
-
         done, wanted, segments = self.start, _MOST_FOR_NOISE, list[Costs]()
-        chain = self.problem.engine.follow(posterior_after(done), np.random.default_rng(one.seed))
+        first = Weighting(one.eta * one.steps[:done].sum(0))
+        follower = self.problem.engine.follow(first, np.random.default_rng(one.seed))
         while True:
             recent = [_LOOKAHEAD * len(costs.pointwise) for costs in segments[-3:]]
             count = max(min(done, max(recent, default=done)), _FEWEST_AHEAD)
             ahead = one.steps[done : done + count]
-            weights, costs = self._segment(chain, one.eta, ahead, max(wanted, self.min_draws))
-            if chain.has_restarted():
+            z, weights, costs = self._segment(follower, one.eta, ahead, max(wanted, self.min_draws))
+            if follower.has_restarted():
                 continue
-            segments.append(costs)
             done += len(costs.pointwise)
+            seen = one.steps[:done].sum(0)
+            segments.append(costs._replace(missed=self._missed(z, one.eta, seen)))
             if done == one.steps.shape[0]:
                 return Costs.joined(segments)
             # A total's error is least when each segment's draws are in proportion to its noise.
             noise = one.eta * np.sqrt(len(weights) * costs.variance())
             wanted = int(min(_DRAWS_PER_NAT * noise, _MOST_FOR_NOISE))
-            chain.move(posterior_after(done), weights)
+            follower.move(Weighting(one.eta * seen), weights)
 
 
 def checked_scorer(
@@ -255,4 +274,12 @@ def checked_scorer(
         )
     problem.require_separate_rows(verb)
     check_refits(problem, has_private_latents(problem, steps, problem.starts.points[0]).sum(), verb)
-    return Scorer(problem, variant, start)
+    return Scorer(problem, variant, start, _landmarks(problem))
+
+
+def _landmarks(problem: Problem) -> tuple[np.ndarray, ...]:
+    """The modes of all the rows, unless the loss pulls towards a single one from anywhere."""
+    modes = problem.starts.find_modes(problem.at(1)) if problem.target.size <= MAX_MODE_SIZE else []
+    modes = [mode for mode in modes if mode.cov_root is not None]
+    has_rivals = problem.starts.guesses or any(modes[0].distance(mode.z) > 1 for mode in modes)
+    return tuple(mode.z for mode in modes if has_rivals)

@@ -9,7 +9,7 @@ import numpy as np
 
 from genbayes._dependence.design import Dependence
 from genbayes._rates.choices import as_selector
-from genbayes._rates.costs import Costs, is_noise, one_nat
+from genbayes._rates.costs import MISSED_MODE, Costs, is_noise, one_nat
 from genbayes._rates.selector import Selector
 from genbayes._rates.sequential import Pass, checked_scorer
 from genbayes._sampling.choices import SamplerOptions, engine_for
@@ -152,5 +152,8 @@ def prequential(
     (costs,) = problem.engine.workers.map(run, passes, label="Prequential")
     mcse = np.sqrt(costs.variance())
     can_switch = target.is_likelihood and variant != "predictive"
-    notices = choice.notices + _noise_notices(costs, nat, start, can_switch)
+    # The log of a mean density errs by half a nat if it rests on four draws, and far more on fewer.
+    standard = nat / 2 if variant == "predictive" else nat
+    notices = choice.notices + _noise_notices(costs, standard, start, can_switch)
+    notices += (MISSED_MODE.format("the total is"),) if costs.missed else ()
     return Prequential(costs.pointwise, float(mcse), start, choice.eta, notices)

@@ -11,8 +11,9 @@ import genbayes as gb
 from genbayes._rates.safe_bayes import _doubts
 from genbayes._sampling.nuts.engine import Nuts
 from genbayes._sampling.nuts.following import NutsFollower
+from tests.advice.following import says
 from tests.assertions import assert_within_mcse
-from tests.models import coefficients, fit, line_data, regression, toy, toy_posterior
+from tests.models import coefficients, fit, line_data, prequential, regression, toy, toy_posterior
 from tests.oracles import conjugate_regression, exact_total, regression_data
 
 pytestmark = pytest.mark.slow
@@ -263,3 +264,24 @@ def test_proposals_do_not_replace_a_chain_that_visits_two_modes(rows_under_nuts)
     before = special.softmax(stats.norm.logpdf(theta, 0, 2) - losses.cumsum(1) + losses, 0)
     assert_within_mcse(found.loss.values, np.sum(before * losses), found.mcse.values)
     assert max(rows_under_nuts) > 20
+
+
+def test_a_mode_that_overtakes_the_followed_one_is_in_the_error_and_gets_a_notice():
+    def model(y, prior):
+        numpyro.sample("y", dist.Cauchy(numpyro.sample("theta", prior)), obs=y)
+
+    y = np.random.default_rng(0).normal(0, 0.5, 100) + 10 * (np.arange(100) >= 30)
+    theta = np.linspace(-60, 60, 24001)[:, None]
+    losses = -stats.cauchy.logpdf(y, theta)
+    before = stats.norm.logpdf(theta, 0, 10) - (losses.cumsum(1) - losses) / 2
+    exact = np.sum(special.softmax(before, 0) * losses)
+    in_order = gb.SafeBayes([0.5], start=0, shuffles=0)
+    found = fit(model, y, dist.Normal(0, 10), eta=in_order)
+    assert_within_mcse(found.selection.loss.values, exact, found.selection.mcse.values)
+    assert says(found, "another mode.*leave only one mode, or shuffle")
+    alone = prequential(model, y, dist.Normal(0, 10), eta=0.5, variant="randomized")
+    assert_within_mcse(alone.total, exact, alone.mcse)
+    assert says(alone, "another mode")
+    assert not says(fit(model, y, dist.Uniform(8, 12), eta=in_order), "another mode")
+    shuffled = np.random.default_rng(1).permutation(y)
+    assert not says(fit(model, shuffled, dist.Normal(0, 10), eta=in_order), "another mode")

@@ -234,3 +234,13 @@ def test_flat_priors_leave_a_robust_scale_free_of_its_units():
     y = np.random.default_rng(0).normal(30, 5, 60)
     small, large = (gb.estimate(model, unit * y).summary() for unit in (1, 1e5))
     np.testing.assert_allclose(large, small * [1e5, 1e5, 1, 1e5, 1e5], rtol=1e-3)
+
+
+def test_a_deep_mode_within_one_sd_of_a_vague_priors_own_is_found():
+    def model(y):
+        q = dist.Normal(numpyro.sample("theta", dist.Normal(0, 1000)))
+        gb.score_factor("y", gb.rules.DensityPower(0.5), q, obs=y)
+
+    y = np.random.default_rng(0).normal(50, 1, 300)
+    draws = fit(model, y, eta=1).get_samples()["theta"]
+    assert abs(draws - y.mean()).max() < 1

@@ -1,6 +1,6 @@
 """A normal that follows a posterior as rows arrive, and whose draws carry importance weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,21 +20,29 @@ _WEIGHTLESS = 30
 
 @dataclass
 class ProposalFollower(Follower):
-    """Where proposals do not serve, a `chain` of the engine's fallback takes over.
+    """Where proposals do not serve, the `fallback` engine's chain takes over.
 
     A posterior changes its shape slowly. So it is only when the rows have doubled that the normal
     is matched to it anew, or that a chain is asked to give way to proposals.
     """
 
-    chain: Follower | None = None
+    fallback: Follower | None = None
+    # The fitted normal, and the same with as many draws in its tails as the posterior needs.
+    _normal: Proposal = field(init=False)
+    _proposal: Proposal = field(init=False)
+    _energies: Energies = field(init=False)
+    _run: Run = field(init=False)
+    _refinements_left: int = 0
+    _probes_tails: bool = True
+    _reviewed_at: float = 0.0
 
     def __post_init__(self) -> None:
-        self._has_tails, self._reviewed_at = True, self.weighting.weights.sum()
-        laplace = None
-        if not self._is_crowded:
-            found = self.engine.starts.usable_modes(self.weighting)
-            laplace = self.engine.laplace(self.weighting, found, self.rng)
-        self._propose_from(laplace and self._matched(laplace))
+        self._reviewed_at = self.weighting.weights.sum()
+        found = [] if self._is_crowded else self.engine.starts.usable_modes(self.weighting)
+        if laplace := self.engine.laplace(self.weighting, found, self.rng):
+            self._propose_from(self._matched(laplace))
+        else:
+            self._fall_back()
 
     @property
     def _is_crowded(self) -> bool:
@@ -48,16 +56,20 @@ class ProposalFollower(Follower):
         region = far_points(proposal.centre, proposal.cov_root)
         return Energies(self.engine.target, self.weighting, region)
 
-    def _propose_from(self, normal: Proposal | None, refinements: int = REFINEMENTS) -> None:
-        """Go on with this normal, or else with a new chain. Tails are probed until light."""
-        self.chain, self.made, self._refinements = None, (), refinements
-        if normal and not self.engine.starts.has_far_better_guess(self.weighting, [normal.centre]):
-            self._normal, self._energies = normal, self._energies_near(normal)
-            if proposal := normal.with_tails(self._energies) if self._has_tails else normal:
-                self._proposal = proposal
-                self._has_tails = not np.array_equal(proposal.tails, normal.tails)
-                return
-        self.chain, self._has_tails = self.engine.other.follow(self.weighting, self.rng), True
+    def _fall_back(self) -> None:
+        self.fallback, self._probes_tails = self.engine.other.follow(self.weighting, self.rng), True
+
+    def _propose_from(self, normal: Proposal, refinements: int = REFINEMENTS) -> None:
+        """Go on with this normal, unless it misses the mass. Tails are probed until light."""
+        energies = self._energies_near(normal)
+        proposal = normal.with_tails(energies) if self._probes_tails else normal
+        is_lost = self.engine.starts.has_far_better_guess(self.weighting, [normal.centre])
+        if proposal is None or is_lost:
+            self._fall_back()
+            return
+        self._normal, self._proposal, self._energies = normal, proposal, energies
+        self._probes_tails = not np.array_equal(proposal.tails, normal.tails)
+        self.fallback, self.made, self._refinements_left = None, (), refinements
 
     def _weighted(self, count: int) -> Run:
         proposal = self._proposal
@@ -72,31 +84,37 @@ class ProposalFollower(Follower):
         return Run(z, log_weight, controls, 1.0)
 
     def draw(self, count: int) -> Run:
-        self._run = self.chain.draw(count) if self.chain else self._weighted(count)
+        self._run = self.fallback.draw(count) if self.fallback else self._weighted(count)
         return self._run
 
     def has_restarted(self) -> bool:
-        if self.chain:
-            return self.chain.has_restarted()
+        if self.fallback:
+            return self.fallback.has_restarted()
         weights = relative_weights(self._run.log_weights)
         if effective_size(weights) > _LEAST_EFFICIENCY * len(weights):
             return False
-        self._has_tails, left = True, self._refinements
-        self._propose_from(self._matched(self._normal) if left else None, left - 1)
+        if self._refinements_left:
+            self._probes_tails = True
+            self._propose_from(self._matched(self._normal), self._refinements_left - 1)
+        else:
+            self._fall_back()
         return True
 
     def move(self, weighting: Weighting, weights: np.ndarray) -> None:
         self.weighting, total = weighting, weighting.weights.sum()
         if is_due := total > 2 * self._reviewed_at:
             self._reviewed_at = total
-        z, weights = self._run.z[weights > 0], (all_weights := weights)[weights > 0]
-        if not self.chain:
-            normal = self._normal.moved_to(z, weights) if len(z) else None
-            self._propose_from(normal and self._matched(normal) if is_due else normal)
-        elif is_due and (normal := self._covering(z, weights)):
-            self._propose_from(normal)
+        survivors = self._run.z[weights > 0], weights[weights > 0]
+        if self.fallback:
+            if is_due and (normal := self._covering(*survivors)):
+                self._propose_from(normal)
+            else:
+                self.fallback.move(weighting, weights)
+        elif weights.any():
+            normal = self._normal.moved_to(*survivors)
+            self._propose_from(self._matched(normal) if is_due else normal)
         else:
-            self.chain.move(weighting, all_weights)
+            self._fall_back()
 
     def _covering(self, z: np.ndarray, weights: np.ndarray) -> Proposal | None:
         """A normal that serves everywhere that the chain has been, if there is one.

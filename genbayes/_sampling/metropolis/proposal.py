@@ -21,7 +21,7 @@ _HARMLESS, _TAIL_BOOST = 2, 10
 _PROBES, _DEEP = 3.5 * 2.0 ** np.arange(20), 20
 # The gradient is regressed on this many pairs of points, and two more for each coordinate.
 _FEWEST_PAIRS = 16
-# One regression may change a curvature by at most this factor.
+# One update may change a curvature by at most this factor.
 _MAX_CHANGE = 10
 # A proposal that does not serve is matched to the posterior again, at most so often.
 REFINEMENTS = 2

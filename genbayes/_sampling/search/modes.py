@@ -68,6 +68,13 @@ class Mode(NamedTuple):
             return np.inf
         return float(np.linalg.norm(inverse_of(self.cov_root) @ (z - self.z)))
 
+    def is_reached_at(self, z: np.ndarray, value: float) -> bool:
+        """Whether a descent that ended at `z` with this value has only found this mode again.
+
+        A mode on a plateau is as wide as the prior, and a far lower one can lie within its sd.
+        """
+        return self.distance(z) < 1 and value > self.value - 1
+
 
 @np.errstate(all="ignore")
 def minimise(

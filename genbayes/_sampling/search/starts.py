@@ -60,7 +60,7 @@ class Starts:
             known = found[0]
             if known.cov_root is not None:
                 z, value = modes.descend(objective, start, known.cov_root)
-                if known.distance(z) < 1:
+                if known.is_reached_at(z, value):
                     found.append(Mode(z, max(value, known.value), known.cov_root))
                     continue
                 start = z
@@ -78,7 +78,8 @@ class Starts:
             is_new = best.ran_away or loss(z)[0] < loss(best.z)[0] - NEGLIGIBLE
         else:
             z, value = modes.descend(energy, z, best.cov_root)
-            is_new = value < best.value + NEGLIGIBLE and min(m.distance(z) for m in found) > 1
+            is_known = any(mode.is_reached_at(z, value) for mode in found)
+            is_new = value < best.value + NEGLIGIBLE and not is_known
         if not is_new or (mode := modes.find_mode(energy, z)).ran_away:
             return []
         # A mode of the very same height is a relabelling, and would only split the chains.
