@@ -1,6 +1,6 @@
 """Bayesian inference when the likelihood is wrong, missing or has no normaliser."""
 
-# ArviZ 1.x registers NumPyro as a lazy module. Importing a submodule of it then loads that twice,
+# ArviZ registers NumPyro as a lazy module. Importing a submodule of it then loads that twice,
 # which breaks `numpyro.factor`, unless some name has been taken from NumPyro itself first.
 from numpyro import sample as _  # noqa: F401
 

@@ -13,7 +13,7 @@ from genbayes._model.call import Call
 from genbayes._model.predicting.prediction import predict
 from genbayes._reporting import report, wording
 from genbayes._reporting.atomic import replacing
-from genbayes._reporting.conversion import Export, as_installed_arviz
+from genbayes._reporting.conversion import Export
 from genbayes._reporting.storage import netcdf
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.seeds import seed_of
@@ -82,8 +82,8 @@ class Fit:
             call = Call.of(target.call.model, model_args, model_kwargs, target.call.data_sites)
             return predict(target, call, draws, np.random.default_rng(seed_of(rng_key)))
 
-    def to_arviz(self, pointwise: bool = False) -> Any:
-        """The fit as the installed ArviZ takes it: a `DataTree`, or in 0.23 an `InferenceData`.
+    def to_arviz(self, pointwise: bool = False) -> xr.DataTree:
+        """The fit as the `DataTree` that ArviZ takes.
 
         Parameters
         ----------
@@ -95,7 +95,8 @@ class Fit:
         export = Export(self._record, self._findings.source.observed)
         with numerics():
             rows = export.pointwise(self._posterior) if pointwise else {}
-        return as_installed_arviz(export.groups() | rows)
+        # A copy, so that editing the result cannot change the fit.
+        return xr.DataTree.from_dict(export.groups() | rows).copy(deep=True)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML file, which works offline, on whether to trust this fit and what to do.

@@ -12,8 +12,8 @@ def assert_within_mcse(value, exact, mcse):
 
 def assert_moments(draws, mean, sd):
     """Draws, shaped (chain, draw, ...), have this mean and sd within Monte Carlo error."""
-    # The variance is checked as a mean of squares. ArviZ 0.8's own error for an sd borrows the
-    # effective size of the mean, and is 30% too small for NUTS's antithetic draws.
+    # The variance is checked as a mean of squares. NUTS's antithetic draws give those a smaller
+    # effective size than they give the mean.
     squares = (draws - draws.mean((0, 1))) ** 2
     for values, exact in [(draws, mean), (squares, np.square(sd))]:
         mcse = array_stats.mcse(values, chain_axis=0, draw_axis=1)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from genbayes._compiling.jaxprs import fingerprint, inputs_of, opened, size_of, type_of, uses
+from genbayes._compiling.jaxprs import fingerprint, inputs_of, size_of, type_of, uses
 from genbayes._compiling.program import PROGRAMS_KEPT, Program, Traced
 from genbayes._compiling.rewriting import Rewriter
 from genbayes._scoring.shortcuts.interpreting import LINEAR
@@ -213,7 +213,7 @@ class _DataFlow:
 class _Suspects:
     """The code of the row losses, and the values in it to nudge."""
 
-    code: ClosedJaxpr
+    code: Jaxpr
     jaxpr: Jaxpr
     values: list[_Suspect]
 
@@ -225,7 +225,7 @@ def _suspects(program: Program, lengths: tuple[int, ...], is_custom: bool) -> _S
     if not uses(jaxpr, *_POOLS):
         return None
     code = jax.make_jaxpr(partial(_Inlined().run, jaxpr))(*(type_of(v) for v in jaxpr.invars))
-    flat = _without_repeats(opened(code))
+    flat = _without_repeats(code)
     found = [suspect for rows in lengths for suspect in _DataFlow(flat, rows).suspects()]
     found = [suspect for suspect in found if is_custom or suspect.evidence != "risk set"]
     return _Suspects(code, flat, list(dict.fromkeys(found))) if found else None
@@ -251,13 +251,15 @@ class _Nudged(Rewriter):
         return value
 
     def step(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        return list(map(self.moved, eqn.outvars, Rewriter().step(eqn, operands)))
+        return list(map(self.moved, eqn.outvars, Rewriter().step(eqn, operands), strict=True))
 
 
 def _nudged_terms(_: Program, suspects: _Suspects, operands: list[Any], where: Any) -> jax.Array:
     jaxpr, nudged = suspects.jaxpr, _Nudged(suspects.values, *where)
     code = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
-    return nudged.run(code, *map(nudged.moved, code.invars, [*suspects.code.consts, *operands]))[0]
+    return nudged.run(
+        code, *map(nudged.moved, code.invars, [*suspects.code.consts, *operands], strict=True)
+    )[0]
 
 
 def _reads_outcome(suspects: _Suspects, v: Var, fixed: list[Any], outcomes: list[Any]) -> bool:

@@ -155,7 +155,7 @@ def check_ranges(
     run = partial(program.compiled(_with_stand_in, names), operands)
     first = jax.device_get(run(np.float64(_STAND_INS[0])))
     others = (jax.device_get(run(np.float64(stand_in))) for stand_in in _STAND_INS[1:])
-    if not any(any(map(_differ, first, other)) for other in others):
+    if not any(any(map(_differ, first, other, strict=True)) for other in others):
         return
 
     found: list[tuple[int, int, int]] = []

@@ -6,17 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-# The elementwise functions that take more than arithmetic.
-SPECIAL_FUNCTIONS = {
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc", "pow", "cbrt"),
-    *("acos", "asin", "atan", "atan2", "cos", "sin", "tan", "acosh", "asinh", "atanh", "cosh"),
-    *("sinh", "tanh", "bessel_i0e", "bessel_i1e", "digamma", "igamma", "igamma_grad_a", "igammac"),
-    *("lgamma", "polygamma", "regularized_incomplete_beta", "zeta"),
-}
 
 
 def type_of(atom: Any) -> Any:
@@ -35,11 +28,6 @@ def largest(atoms: Iterable[Any]) -> int:
 
 def shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
     return [atom.aval.shape for atom in atoms]
-
-
-def opened(closed: Any) -> Jaxpr:
-    """The code of a closed jaxpr. From JAX 0.12 the two are one type."""
-    return getattr(closed, "jaxpr", closed)
 
 
 def inputs_of(eqn: JaxprEqn) -> list[Var]:
@@ -67,13 +55,13 @@ def uses(jaxpr: Jaxpr, *primitives: str) -> bool:
 
 
 @lru_cache(maxsize=32)
-def derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def derivative(eqn: JaxprEqn) -> Jaxpr | None:
     """The rule of a function with a custom derivative, unless it refuses to be differentiated.
 
     For `custom_jvp`, it maps the operands and their tangents to the results and theirs. For
     `custom_vjp`, it maps the operands and the results' cotangents to the operands' cotangents.
     """
-    body = opened(eqn.params["call_jaxpr"])
+    body = eqn.params["call_jaxpr"]
     call = eqn.replace(invars=[*body.invars])
     alone = body.replace(constvars=(), outvars=eqn.outvars, eqns=[call])
     function, primals = partial(jax.core.eval_jaxpr, alone, ()), [type_of(v) for v in body.invars]
@@ -99,8 +87,7 @@ def fingerprint(item: Any, with_rules: bool = True) -> Hashable:
     It includes the data that inner functions have captured, and `with_rules` the code of any custom
     derivatives.
     """
-    if isinstance(item, Jaxpr | ClosedJaxpr):
-        jaxpr = opened(item)
+    if isinstance(jaxpr := item, Jaxpr):
         numbers: dict[Var, Hashable] = {
             v: (i, v.aval) for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])
         }

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from genbayes._compiling.jaxprs import opened, type_of
+from genbayes._compiling.jaxprs import type_of
 from genbayes._compiling.rewriting import Rewriter
 
 _DTYPE_SETTINGS = ("dtype", "new_dtype", "preferred_element_type")
@@ -40,14 +40,13 @@ class Widened(Rewriter):
 
     def _retraced(self, setting: Any) -> Any:
         """A setting, with any code in it widened, as a scatter or a linear solve has."""
-        if isinstance(setting, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in setting):
+        if isinstance(setting, tuple) and any(isinstance(x, Jaxpr) for x in setting):
             return getattr(setting, "_make", tuple)(map(self._retraced, setting))
-        if not isinstance(setting, Jaxpr | ClosedJaxpr):
+        if not isinstance(setting, Jaxpr):
             return setting
-        types = map(type_of, opened(setting).invars)
+        types = map(type_of, setting.invars)
         inputs = [self.read(np.empty(aval.shape, aval.dtype)) for aval in types]
-        closed = jax.make_jaxpr(partial(self.run, setting))(*inputs)
-        return closed if isinstance(setting, ClosedJaxpr) else opened(closed)
+        return jax.make_jaxpr(partial(self.run, setting))(*inputs)
 
 
 def narrowed(value: Any) -> jax.ShapeDtypeStruct:
@@ -91,5 +90,5 @@ class _OnBytes:
         pairs = zip(inputs, self.input_types, strict=True)
         with jax.enable_x64():
             results = self.callback(*(jnp.asarray(np.array(x).view(t)[..., 0]) for x, t in pairs))
-        typed = map(np.asarray, results, self.output_types)
+        typed = map(np.asarray, results, self.output_types, strict=True)
         return [_to_bytes(np, x) for x in typed]

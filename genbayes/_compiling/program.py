@@ -14,11 +14,6 @@ from jax.extend.core import DropVar, Jaxpr, Var
 
 from genbayes._compiling import jaxprs
 
-# The older of XLA's two CPU code generators compiles in two thirds of the time, but its `exp` is
-# three times slower. That pays unless a special function, a lookup or a loop makes an array larger
-# than this.
-_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_SMALL_ENTRIES = 4000
 # Enough for the models of one analysis, while a loop over many models does not fill the memory.
 PROGRAMS_KEPT = 16
 # A batch makes no array over 16 MB. A short list of inputs is padded, so its length is capped too.
@@ -149,13 +144,7 @@ class Program:
         """`function(program, *static, ...)` under `jit`, shared by every equal program."""
         key = function, static
         if key not in self._compiled:
-            costly = jaxprs.steps(
-                self.select(*self._hot), {*jaxprs.SPECIAL_FUNCTIONS, "gather", "scan"}
-            )
-            is_small = jaxprs.largest(v for eqn in costly for v in eqn.outvars) <= _SMALL_ENTRIES
-            options = _QUICK_COMPILER if is_small else None
-            jitted = jax.jit(partial(function, self, *static), compiler_options=options)
-            self._compiled.setdefault(key, jitted)
+            self._compiled.setdefault(key, jax.jit(partial(function, self, *static)))
         return self._compiled[key]
 
 

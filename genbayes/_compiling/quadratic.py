@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.flatten_util import ravel_pytree
 
-from genbayes._compiling.jaxprs import inputs_of, largest, opened, pruned, size_of
+from genbayes._compiling.jaxprs import inputs_of, largest, pruned, size_of
 from genbayes._compiling.program import PROGRAMS_KEPT, Program
 from genbayes._scoring.shortcuts.interpreting import LINEAR
 
@@ -47,7 +47,7 @@ class Split(NamedTuple):
 def _degree(eqn: JaxprEqn, inputs: list[float]) -> list[float]:
     name = eqn.primitive.name
     if name == "jit":
-        return _degrees(opened(eqn.params["jaxpr"]), inputs)
+        return _degrees(eqn.params["jaxpr"], inputs)
     degree = np.inf
     if not any(inputs):
         degree = 0

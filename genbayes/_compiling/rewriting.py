@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from genbayes._compiling.jaxprs import CUSTOM_DERIVATIVES, derivative, opened
+from genbayes._compiling.jaxprs import CUSTOM_DERIVATIVES, derivative
 
 # Each of these calls an inner function once, and names it in this setting.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
@@ -29,11 +29,10 @@ class Rewriter:
     # Code that is only looked at, and never differentiated, needs no custom derivatives.
     keeps_derivatives = True
 
-    def run(self, code: Any, *operands: Any) -> list[Any]:
-        """The results of a jaxpr, open or closed."""
-        jaxpr = opened(code)
+    def run(self, jaxpr: Any, *operands: Any) -> list[Any]:
+        """The results of a jaxpr."""
         known: dict[Var, Any] = dict(zip(jaxpr.invars, operands, strict=True))
-        known.update(zip(jaxpr.constvars, getattr(code, "consts", ()), strict=True))
+        known.update(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [self.read(a.val if isinstance(a, Literal) else known[a]) for a in atoms]
@@ -69,8 +68,8 @@ class Rewriter:
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         body, settings = eqn.params["jaxpr"], eqn.params
         # What is scanned over, and what is stacked, has one axis more outside than inside.
-        unscanned = _count_of_equal_rank(eqn.invars, opened(body).invars)
-        carried = _count_of_equal_rank(eqn.outvars, opened(body).outvars)
+        unscanned = _count_of_equal_rank(eqn.invars, body.invars)
+        carried = _count_of_equal_rank(eqn.outvars, body.outvars)
         constants, xs = operands[: unscanned - carried], operands[unscanned:]
 
         def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:

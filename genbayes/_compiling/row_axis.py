@@ -11,13 +11,16 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from genbayes._compiling.jaxprs import SPECIAL_FUNCTIONS, derivative, opened, shapes
+from genbayes._compiling.jaxprs import derivative, shapes
 from genbayes._compiling.rewriting import Rewriter
 from genbayes._scoring.shortcuts.interpreting import ELEMENTWISE
 
 # These act on each entry alone.
 _ELEMENTWISE = {
-    *SPECIAL_FUNCTIONS,
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc", "pow", "cbrt"),
+    *("acos", "asin", "atan", "atan2", "cos", "sin", "tan", "acosh", "asinh", "atanh", "cosh"),
+    *("sinh", "tanh", "bessel_i0e", "bessel_i1e", "digamma", "igamma", "igamma_grad_a", "igammac"),
+    *("lgamma", "polygamma", "regularized_incomplete_beta", "zeta"),
     *ELEMENTWISE,
     *("round", "is_finite", "xor", "stop_gradient"),
 }
@@ -60,7 +63,7 @@ def _is_row_wise(code: Any, rows: int, with_rules: bool = True) -> bool:
     """Whether every step keeps the rows apart. Data that code has captured cannot be resized."""
     if code is None or getattr(code, "consts", None):
         return False
-    steps = (eqn for eqn in opened(code).eqns if _has_rows(eqn, rows))
+    steps = (eqn for eqn in code.eqns if _has_rows(eqn, rows))
     return all(_keeps_rows_apart(eqn, rows, with_rules) for eqn in steps)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 from numpyro.distributions import Distribution
 
-from genbayes._compiling.jaxprs import opened, type_of, uses
+from genbayes._compiling.jaxprs import type_of, uses
 from genbayes._compiling.precision import WideCallbacks, Widened, narrowed
 from genbayes._compiling.program import Program, Traced, first_equal
 from genbayes._compiling.rewriting import Rewriter
@@ -78,7 +78,7 @@ def _new_run() -> Iterator[None]:
             Distribution.validate_args = validate
 
 
-def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
+def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[Jaxpr, Any]:
     errors = []
 
     def guarded(*args: Any) -> Any:
@@ -95,7 +95,7 @@ def _make_jaxpr(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr
     return result
 
 
-def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[ClosedJaxpr, Any]:
+def run_abstractly(function: Callable[..., Any], *inputs: Any) -> tuple[Jaxpr, Any]:
     """The jaxpr of a function that runs a model, and the shapes of its result."""
     try:
         return _make_jaxpr(function, *inputs)
@@ -127,14 +127,12 @@ def _mixes_widths(error: Exception) -> bool:
     return isinstance(error, TypeError) and any(dtype in str(error) for dtype in _NARROW)
 
 
-def _rewritten(
-    rewriter: Rewriter, closed: ClosedJaxpr, outputs: Any, inputs: Any
-) -> tuple[ClosedJaxpr, Any]:
+def _rewritten(rewriter: Rewriter, closed: Jaxpr, outputs: Any, inputs: Any) -> tuple[Jaxpr, Any]:
     """The same code and shapes, traced anew through `rewriter`."""
 
     def function(*inputs: Any) -> Any:
         # Integers take the width that they were traced with; real numbers are never rounded.
-        pairs = zip(jax.tree.leaves(inputs), opened(closed).invars, strict=True)
+        pairs = zip(jax.tree.leaves(inputs), closed.invars, strict=True)
         operands = [x if x.dtype.kind == "f" else x.astype(type_of(v).dtype) for x, v in pairs]
         return jax.tree.unflatten(jax.tree.structure(outputs), rewriter.run(closed, *operands))
 
@@ -154,10 +152,9 @@ def trace(
                 "handlers.scale varies inside a scan: put it round the scan, with an entry for "
                 "each step. And do not call a verb under jax.jit, grad or vmap."
             )
-        if uses(opened(closed), "pure_callback"):
+        if uses(closed, "pure_callback"):
             closed, outputs = _rewritten(WideCallbacks(), closed, outputs, (replaceable, *inputs))
-        jaxpr = opened(closed)
-        jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
+        jaxpr = closed.replace(constvars=(), invars=[*closed.constvars, *closed.invars])
         constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
         num_fixed = len(constants) + len(jax.tree.leaves(replaceable))
         return Traced(first_equal(Program(jaxpr, num_fixed, outputs, hot)), constants, replaceable)

@@ -71,7 +71,7 @@ def _width(base: dist.Distribution, cost: Callable[[Array], Array], act: Array) 
 def _log_erfcx(x: Array) -> Array:
     """log(exp(x²) erfc(x)).
 
-    JAX 0.10's `erfcx` returns 0 where erfc is subnormal: near x = 26.6, or 9.3 in single precision.
+    JAX's `erfcx` overflows far below 0, and its derivative loses its digits far above.
     """
     small, large = jnp.where(x < _SERIES_FROM, x, 0.0), jnp.where(x < _SERIES_FROM, _SERIES_FROM, x)
     series = jnp.polyval(jnp.array(_ERFCX_SERIES), -0.5 / large**2) / (np.sqrt(np.pi) * large)

@@ -41,7 +41,7 @@ def _evaluate_if_known(function: Callable[..., Array], args: Any) -> Array | Non
         traced = jax.make_jaxpr(lambda: function(*_as_float64(args)))()
         if is_traced(traced.consts):
             return None
-        run = partial(jax.core.eval_jaxpr, traced.jaxpr)
+        run = partial(jax.core.eval_jaxpr, traced)
         is_long = len(traced.eqns) > _LONGEST_UNCOMPILED
         return np.asarray((jax.jit(run) if is_long else run)(traced.consts)[0])
 

@@ -191,5 +191,5 @@ def _off_panel_edge(act: Array, outcomes: Outcomes, spread: Array) -> Array:
 def _undifferentiated(compute: Callable[[], Array]) -> Array:
     """`compute()`, with its inputs held fixed, so that `grad` never enters its loops."""
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    leaves = jax.core.eval_jaxpr(traced.jaxpr, lax.stop_gradient(traced.consts))
+    leaves = jax.core.eval_jaxpr(traced, lax.stop_gradient(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)

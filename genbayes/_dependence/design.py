@@ -102,7 +102,7 @@ class Design(ABC):
         return sparse.diags_array(1.0 * (self.counts > 0), format="csr"), self.counts
 
     @property
-    def within(self) -> "Design | None":
+    def within(self) -> Design | None:
         """A finer design, which measures whatever one unit alone informs."""
         return None
 

@@ -47,7 +47,7 @@ class FieldDesign(Design):
             spread = np.sqrt(np.sum(u**2, axis=0)) + _LEAST_SPREAD
             if np.linalg.eigvalsh(total / np.outer(spread, spread))[0] > -_ROUNDING:
                 return total
-        others = np.delete(u, np.r_[tuple(site.rows for site in self.sites)], axis=0)
+        others = np.delete(u, np.hstack([np.arange(len(u))[s.rows] for s in self.sites]), axis=0)
         return others.T @ others + np.atleast_2d(np.cov(simulate().T))
 
     @property

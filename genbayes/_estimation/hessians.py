@@ -41,16 +41,16 @@ class Hessians(NamedTuple):
         values = self.values if values is None else values
         return (self.vectors.T * (values * self.repeats[self.owners])) @ self.vectors
 
-    def absolute(self) -> "Hessians":
+    def absolute(self) -> Hessians:
         return self._replace(values=abs(self.values))
 
-    def grouped(self, members: sparse.csr_array, repeats: np.ndarray) -> "Hessians":
+    def grouped(self, members: sparse.csr_array, repeats: np.ndarray) -> Hessians:
         """The Hessians of the weighted sums of units that the rows of `members` give."""
         if is_identity(members):
             return self._replace(repeats=repeats)
         return self._summed(sparse.csr_array(members @ self.by_owner(self.values)), repeats)
 
-    def _summed(self, terms: sparse.csr_array, repeats: np.ndarray) -> "Hessians":
+    def _summed(self, terms: sparse.csr_array, repeats: np.ndarray) -> Hessians:
         """The Hessians whose values for each of these vectors are in the rows of `terms`."""
         sizes, parts = np.diff(terms.indptr), [(self.owners[:0], self.values[:0], self.vectors[:0])]
         for size in np.unique(sizes[sizes > 0]):
@@ -63,7 +63,7 @@ class Hessians(NamedTuple):
         order = np.argsort(owners, kind="stable")
         return Hessians(owners[order], values[order], vectors[order], repeats)
 
-    def along(self, basis: np.ndarray) -> "Hessians":
+    def along(self, basis: np.ndarray) -> Hessians:
         """The same Hessians, in the coordinates of the columns of `basis`."""
         if np.all(self.owners[1:] > self.owners[:-1]):
             # No unit has two terms, whose vectors would have to be made orthogonal again.
@@ -73,7 +73,7 @@ class Hessians(NamedTuple):
         turned = self._replace(vectors=self.vectors @ basis)
         return turned._summed(self.by_owner(self.values), self.repeats)
 
-    def whitened(self) -> tuple["Hessians", np.ndarray]:
+    def whitened(self) -> tuple[Hessians, np.ndarray]:
         """The Hessians in a basis where their total is the identity, and that basis.
 
         It leaves out any direction in which the total does not curve upwards.

@@ -74,7 +74,7 @@ class Level(NamedTuple):
         shares, c = self.leverages[:2]
         return np.sum(c**2, axis=0) / np.sum(c * (shares.total(shares.values**2) @ c), axis=0)
 
-    def turned(self, turn: np.ndarray) -> "Level":
+    def turned(self, turn: np.ndarray) -> Level:
         """The same level along other orthonormal axes, which the columns of `turn` give."""
         leverages = self.leverages and self.leverages._replace(
             to_shares=self.leverages.to_shares @ turn

@@ -62,7 +62,7 @@ class Call:
     @classmethod
     def of(
         cls, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, data_sites: Any
-    ) -> "Call":
+    ) -> Call:
         if not callable(model):
             raise TypeError(f"The first argument must be a NumPyro model, not {model!r}.")
         check_indexes(args, kwargs)

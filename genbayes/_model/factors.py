@@ -54,14 +54,14 @@ class Factor(Unit):
     def batch_shape(self) -> tuple[int, ...]:
         return jnp.shape(self.log_factor)
 
-    def expand(self, batch_shape: tuple[int, ...]) -> "Factor":
+    def expand(self, batch_shape: tuple[int, ...]) -> Factor:
         if np.prod(batch_shape) != np.prod(self.batch_shape):
             refuse_shapes(self.name, "the loss", self.batch_shape, f"its plate has {batch_shape}")
         expanded = copy.copy(self)
         expanded.log_factor = jnp.reshape(self.log_factor, batch_shape)
         return expanded
 
-    def mask(self, mask: Any) -> "Factor":
+    def mask(self, mask: Any) -> Factor:
         observations.require_broadcast(self.name, "mask", mask, self.batch_shape)
         masked = copy.copy(self)
         kept = jnp.broadcast_to(mask, self.batch_shape)

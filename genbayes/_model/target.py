@@ -276,7 +276,7 @@ class Target:
         """One entry of what `build_target` traced, such as "observed" or "weights", at `z`."""
         return self.traced.entry(name, z)
 
-    def with_fields(self, fields: dict[str, np.ndarray]) -> "Target":
+    def with_fields(self, fields: dict[str, np.ndarray]) -> Target:
         """The same target, with these fields or networks observed instead."""
         old = self.traced.replaceable
         new = {name: np.asarray(fields[name], old[name].dtype) for name in old}

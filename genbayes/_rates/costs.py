@@ -43,7 +43,7 @@ class Costs(NamedTuple):
     missed: float = 0.0
 
     @classmethod
-    def from_jackknife(cls, estimates: np.ndarray, rests_on_few: np.ndarray, nat: float) -> "Costs":
+    def from_jackknife(cls, estimates: np.ndarray, rests_on_few: np.ndarray, nat: float) -> Costs:
         """Costs from a row of estimates on all the draws, and a row without each batch of them."""
         whole, partial = estimates[0], estimates[1:]
         factor, centre = len(partial) - 1, partial.mean(0)
@@ -58,7 +58,7 @@ class Costs(NamedTuple):
         return cls(pointwise, errors, rests_on_few, [segment])
 
     @classmethod
-    def joined(cls, parts: Sequence["Costs"]) -> "Costs":
+    def joined(cls, parts: Sequence[Costs]) -> Costs:
         """The costs of successive parts of one pass, end to end."""
         *arrays, segments, missed = zip(*parts, strict=True)
         pointwise, errors, rests_on_few = map(np.concatenate, arrays)

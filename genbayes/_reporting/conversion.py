@@ -96,11 +96,3 @@ class Export:
             kept = design.counts[rows.start : rows.stop] > 0
             variables[name] = array if kept.all() else array[..., kept]
         return {group: xr.Dataset(variables)}
-
-
-def as_installed_arviz(groups: dict[str, xr.Dataset]) -> Any:
-    import arviz
-
-    # A copy, so that editing the result cannot change the fit.
-    tree = xr.DataTree.from_dict(groups).copy(deep=True)
-    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

@@ -2,11 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from typing import TypeVar
 
 from genbayes._checks.record import Record
-
-Key = TypeVar("Key")
 
 SAMPLE_DIMS = ["chain", "draw"]
 _LONGEST = 60
@@ -20,7 +17,7 @@ def _legal(name: str) -> str:
     return re.sub(r"^(?!\w)| $", "_", text[:_LONGEST])
 
 
-def distinct(names: dict[Key, str], taken: Iterable[str] = ()) -> dict[Key, str]:
+def distinct[Key](names: dict[Key, str], taken: Iterable[str] = ()) -> dict[Key, str]:
     """A legal form of each name, with underscores added until no two are the same."""
     # "sample" is what ArviZ calls the chains and draws once it has stacked them.
     used, found = {*SAMPLE_DIMS, "sample", *taken}, {}

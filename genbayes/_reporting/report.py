@@ -1,7 +1,5 @@
 """A fit as HTML: the report, which is one self-contained page, and a notebook's display."""
 
-from __future__ import annotations
-
 import base64
 import io
 import warnings

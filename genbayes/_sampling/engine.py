@@ -23,7 +23,7 @@ class Draws(NamedTuple):
     `mode` is the mode that the chains began at, if any. Only the engine can read `warm_start`.
     """
 
-    engine: "type[Engine]"
+    engine: type[Engine]
     z: np.ndarray
     statistics: dict[str, np.ndarray]
     cov_root: np.ndarray
@@ -124,7 +124,7 @@ class Engine(ABC):
         """Like `sample`, but `near` comes from other data, such as all rows in place of some."""
         return self.sample(weighting, rng, **options)
 
-    def follow(self, weighting: Weighting, rng: np.random.Generator) -> "Follower":
+    def follow(self, weighting: Weighting, rng: np.random.Generator) -> Follower:
         """A chain that starts at this posterior, and can then be moved on to others."""
         return Follower(self, weighting, rng)
 

@@ -7,16 +7,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from genbayes._sampling import lockstep
 from genbayes._sampling.lockstep import Lockstep
 from genbayes._sampling.numerics import numerics
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # A forked process has the same value as its parent, whereas any other makes its own.
 _LINEAGE = uuid.uuid4()
@@ -64,7 +61,7 @@ current_channel: ContextVar[Channel | None] = ContextVar("current_channel", defa
 _background = ThreadPoolExecutor(1)
 
 
-def _run(task: Callable[[Item], Result], item: Item, channel: Channel) -> Result:
+def _run[Item, Result](task: Callable[[Item], Result], item: Item, channel: Channel) -> Result:
     lineage, process = channel.origin
     if lineage == _LINEAGE and process != os.getpid():
         raise ValueError(_FORKED)
@@ -76,7 +73,7 @@ def _run(task: Callable[[Item], Result], item: Item, channel: Channel) -> Result
         current_channel.reset(token)
 
 
-def in_background(task: Callable[[Item], Any], item: Item) -> None:
+def in_background[Item](task: Callable[[Item], Any], item: Item) -> None:
     """Start a task whose only use is to fill a cache. Whoever needs it meets any error again."""
     _background.submit(_run, task, item, Channel(lockstep=lockstep.for_tasks(1)))
 
@@ -104,7 +101,7 @@ class Workers:
     def bar(self, label: str | None, total: int) -> tqdm:
         return tqdm(desc=label, total=total, disable=not (self.progress_bar and label), leave=False)
 
-    def map(
+    def map[Item, Result](
         self,
         task: Callable[[Item], Result],
         items: Sequence[Item],
@@ -138,7 +135,7 @@ class Workers:
                 return [future.result() for future in futures]
             except KeyboardInterrupt:
                 # There is an entry for every item, also one that was not yet submitted.
-                made = list(map(_made_by, futures, channels))
+                made = list(map(_made_by, futures, channels, strict=False))
                 raise Interrupted(made + [None] * (len(items) - len(made))) from None
             finally:
                 stop.set()

@@ -27,7 +27,7 @@ class Grid(NamedTuple):
     position: Array
 
     @classmethod
-    def at(cls, q: Unnormalized, x: Array) -> "Grid":
+    def at(cls, q: Unnormalized, x: Array) -> Grid:
         lower, upper = (
             q.coordinates(namespace(bound).broadcast_to(as_floats(bound), x.shape))
             for bound in bounds(q.support)

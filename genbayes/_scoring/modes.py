@@ -35,7 +35,7 @@ class Link:
     upper: Array
 
     @classmethod
-    def of(cls, support: Constraint) -> "Link":
+    def of(cls, support: Constraint) -> Link:
         limits = [as_floats(bound) for bound in bounds(support)]
         return cls(*(b if is_traced(b) or np.isfinite(b).any() else None for b in limits))
 

@@ -35,7 +35,7 @@ class Patterns(NamedTuple):
     occurs in each observation.
     """
 
-    density: "Unnormalized"
+    density: Unnormalized
     values: Array
     index: Array
     counts: Array

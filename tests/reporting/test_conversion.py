@@ -48,7 +48,7 @@ def test_arviz_loo_is_exact_for_bayes_and_skips_masked_rows(conjugate):
     precision = conjugate.prior_precision + len(y) - 1
     exact = norm.logpdf(y, (y.sum() - y) / precision, np.sqrt(1 + 1 / precision))
     result = az.loo(data, pointwise=True)
-    found = result.loo_i if az.__version__.startswith("0.") else result.elpd_i
+    found = result.elpd_i
     # To first order, each row's error is that of the mean of its log likelihood.
     mcse = az.mcse(data.log_likelihood["y"].to_dataset())["y"].values
     assert_within_mcse(found.values, exact, mcse)

@@ -41,10 +41,9 @@ Y = np.random.default_rng(0).normal(size=40)
 def test_at_eta_one_it_is_arvizs():
     result = fit(toy, Y, eta=1)
     ours, theirs = gb.loo(result), az.loo(result.to_arviz(pointwise=True), pointwise=True, reff=1.0)
-    old = az.__version__.startswith("0.")
-    np.testing.assert_allclose(-ours.pointwise, theirs.loo_i if old else theirs.elpd_i, atol=1e-4)
-    # ArviZ 1.x divides the variance by n − 1, and 0.23 by n.
-    assert ours.se == pytest.approx(theirs.se * (1 if old else np.sqrt(39 / 40)), rel=1e-4)
+    np.testing.assert_allclose(-ours.pointwise, theirs.elpd_i, atol=1e-4)
+    # ArviZ divides the variance by n − 1, and we by n.
+    assert ours.se == pytest.approx(theirs.se * np.sqrt(39 / 40), rel=1e-4)
 
 
 def test_rows_with_even_weights_need_no_smoothing(monkeypatch):

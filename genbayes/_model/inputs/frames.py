@@ -36,7 +36,7 @@ class Column(np.ndarray):
     _categories: pd.CategoricalDtype | None = None
 
     @classmethod
-    def of(cls, series: pd.Series) -> "Column":
+    def of(cls, series: pd.Series) -> Column:
         categories = series.dtype if isinstance(series.dtype, pd.CategoricalDtype) else None
         return _labelled(as_array(series), series.index, series.name, categories)
 
@@ -85,7 +85,7 @@ class Column(np.ndarray):
     def __str__(self) -> str:
         return str(np.asarray(self))
 
-    def copy(self, order: Any = "C") -> "Column":
+    def copy(self, order: Any = "C") -> Column:
         return _labelled(np.array(self), self._index, self._name, self._categories)
 
     def dot(self, other: Any) -> Any:  # type: ignore[override]
@@ -110,7 +110,7 @@ class Column(np.ndarray):
             return super().__array_function__(function, types, args, kwargs)
         return function(*_within(_as_numpy, args), **_within(_as_numpy, kwargs))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: Any, /, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, Frame) for x in inputs):
             return NotImplemented
         for other in (x for x in inputs if isinstance(x, Column)):
@@ -219,7 +219,7 @@ class Frame(_Wrapped, np.lib.mixins.NDArrayOperatorsMixin):
     ndim = 2
 
     @classmethod
-    def of(cls, table: Any) -> "Frame":
+    def of(cls, table: Any) -> Frame:
         """A widened copy of a data frame from pandas, or from any library that names columns."""
         if not isinstance(table, pd.DataFrame):
             return cls(pd.DataFrame({name: as_array(table[name]) for name in table.columns}))

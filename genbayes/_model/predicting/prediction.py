@@ -116,7 +116,9 @@ def _is_unmoved(alone: Forecast | Exception, joined: Forecast | Exception, total
         return fits and bool(_is_close(old, new[tuple(map(slice, old.shape))]).all())
 
     has_rows = any(total in array.shape for array in after)
-    return has_rows and len(before) == len(after) and all(map(is_extended, before, after))
+    return (
+        has_rows and len(before) == len(after) and all(map(is_extended, before, after, strict=True))
+    )
 
 
 def _needs_fitted_rows(target: Target, call: Call, draw: Values, counts: tuple[int, int]) -> bool:

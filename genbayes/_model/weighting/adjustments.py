@@ -48,7 +48,7 @@ class CurvatureAdjustment(NamedTuple):
         """
         return self(self(z)), 1.0
 
-    def shifted(self, step: np.ndarray) -> "CurvatureAdjustment":
+    def shifted(self, step: np.ndarray) -> CurvatureAdjustment:
         return self._replace(centre=self.centre + step)
 
 
@@ -110,7 +110,7 @@ class BoundedAdjustment(NamedTuple):
     def influence(self, z: np.ndarray) -> tuple[np.ndarray, float]:
         return self.centre + _SHORT * self.linear(self.linear(self.scale(z)[0])), 1 / _SHORT
 
-    def shifted(self, step: np.ndarray) -> "BoundedAdjustment":
+    def shifted(self, step: np.ndarray) -> BoundedAdjustment:
         return self._replace(estimate=self.estimate + step)
 
 

@@ -1,8 +1,5 @@
 """What all figures share: their size, their colours, and labels that stay text."""
 
-from __future__ import annotations
-
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -114,12 +111,9 @@ def by_arviz(plot: str, groups: dict[str, xr.Dataset], panels: int, **options: A
     import arviz_plots
 
     layout = _options(0.5 + PANEL_HEIGHT * -(-panels // 2))
-    with warnings.catch_warnings():
-        # ArviZ 1.3 calls methods that xarray has since deprecated, which a user cannot mend.
-        warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_")
-        collection = getattr(arviz_plots, plot)(
-            xr.DataTree.from_dict(groups), backend="matplotlib", figure_kwargs=layout, **options
-        )
+    collection = getattr(arviz_plots, plot)(
+        xr.DataTree.from_dict(groups), backend="matplotlib", figure_kwargs=layout, **options
+    )
     figure = collection.viz["figure"].item()
     _tidy(figure)
     return figure

@@ -1,7 +1,5 @@
 """The figures of the checks on a posterior: its width, what moves it, and what it predicts."""
 
-from __future__ import annotations
-
 import warnings
 
 import numpy as np

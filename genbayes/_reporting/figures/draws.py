@@ -1,7 +1,5 @@
 """ArviZ's figures of the draws, and of the sampler that made them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from genbayes._checks.findings import Findings

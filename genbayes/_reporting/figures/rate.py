@@ -1,7 +1,5 @@
 """The evidence on which a selector chose eta."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

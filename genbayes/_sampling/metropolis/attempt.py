@@ -118,7 +118,7 @@ class Attempt:
         while thinning < _GROWTH * MAX_THINNING:
             length = _length(thinning, count) - len(found[0])
             more = [self._propose(proposal, length) for _ in proposed]
-            proposed = list(map(chains.joined, proposed, more))
+            proposed = list(map(chains.joined, proposed, more, strict=True))
             try:
                 new = self.engine.workers.map(energies, [one.z for one in more], on_steps=on_steps)
             except Interrupted as stop:
@@ -135,7 +135,7 @@ class Attempt:
 
     def _stacked(self, made: list[list[Walk]], proposal: Proposal) -> Draws:
         """The stretches' draws under ArviZ's names, of which some mean something only for NUTS."""
-        walks = list(map(chains.joined, *made))
+        walks = list(map(chains.joined, *made, strict=True))
         count = min(self.num_samples, *(len(one.z) for one in walks))
         parts = zip(*walks, strict=True)
         z, energy, steps, moves = (np.stack([x[:count] for x in by_chain]) for by_chain in parts)

@@ -34,7 +34,7 @@ class Cubic:
     skew: np.ndarray
 
     @classmethod
-    def through(cls, objective: Objective, proposal: Proposal) -> "Cubic":
+    def through(cls, objective: Objective, proposal: Proposal) -> Cubic:
         """The cubic with the gradients of `objective` one sd along each axis, and each pair."""
         axes = np.eye(size := len(proposal.centre))
         first, second = np.triu_indices(size, 1)

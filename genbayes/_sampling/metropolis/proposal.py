@@ -48,7 +48,7 @@ class Proposal(NamedTuple):
     t_share: float = _T_SHARE
 
     @classmethod
-    def around(cls, centre: np.ndarray, cov_root: np.ndarray) -> "Proposal":
+    def around(cls, centre: np.ndarray, cov_root: np.ndarray) -> Proposal:
         tails = np.full((2, len(centre)), _LEAST_TAIL_SHARE / (2 * len(centre)))
         return cls(centre, cov_root, tails)
 
@@ -67,7 +67,7 @@ class Proposal(NamedTuple):
     def whitened(self, z: np.ndarray) -> np.ndarray:
         return (z - self.centre) @ inverse_of(self.cov_root).T
 
-    def moved_to(self, z: np.ndarray, weights: np.ndarray) -> "Proposal":
+    def moved_to(self, z: np.ndarray, weights: np.ndarray) -> Proposal:
         """The same shape, with the mean and the overall spread of these weighted draws."""
         moved = self._replace(centre=np.average(z, 0, weights))
         spread = np.average(np.mean(moved.whitened(z) ** 2, 1), 0, weights)
@@ -101,7 +101,7 @@ class Proposal(NamedTuple):
         return np.logaddexp.reduce(parts)
 
     @np.errstate(all="ignore")
-    def matched(self, objective: Objective, rng: np.random.Generator) -> "Proposal":
+    def matched(self, objective: Objective, rng: np.random.Generator) -> Proposal:
         """The normal over whose draws the energy's gradient is 0 and its curvature is its own.
 
         This is one Newton step towards it. It follows a skew, and sees across kinks.
@@ -119,7 +119,7 @@ class Proposal(NamedTuple):
         return self._replace(centre=centre, cov_root=self.cov_root @ root)
 
     @np.errstate(all="ignore")
-    def with_tails(self, energies: Callable[[np.ndarray], np.ndarray]) -> "Proposal | None":
+    def with_tails(self, energies: Callable[[np.ndarray], np.ndarray]) -> Proposal | None:
         """The same proposal, visiting each tail as its mass requires, or None if that is too much.
 
         Random draws cannot see mass that they never propose. So each tail is followed outwards, and

@@ -62,7 +62,7 @@ class NutsFollower(Follower):
         self.engine.starts.check_stayed(self.weighting, draws.z, energy, is_stuck([draws]))
         moves = np.flatnonzero(np.any(draws.z[1:] != draws.z[:-1], axis=1))
         longest_stay = np.diff(moves, prepend=-1, append=len(draws.z) - 1).max()
-        return self._restart_if(longest_stay >= _LONGEST_STAY)
+        return self._restart_if(bool(longest_stay >= _LONGEST_STAY))
 
     def move(self, weighting: Weighting, weights: np.ndarray) -> None:
         draws, chances = joined(self.made), weights + TINY

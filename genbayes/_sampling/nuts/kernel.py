@@ -128,7 +128,7 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
         )
         new = sample_kernel(start)
         tuned = update_step_size(target_accept_prob - new.accept_prob, tuning)
-        scalars: Any = map(partial(jnp.where, target_accept_prob > 0), tuned, tuning)
+        scalars: Any = map(partial(jnp.where, target_accept_prob > 0), tuned, tuning, strict=True)
         head = [new.z, new.z_grad]
         state = jnp.hstack([*head, new.potential_energy, target_accept_prob, *scalars])
         row = jnp.hstack([*head, *(getattr(new, name).astype(float) for name in STATISTICS)])

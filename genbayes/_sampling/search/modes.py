@@ -60,7 +60,7 @@ class Mode(NamedTuple):
         if self.cov_root is None:
             return False
         coarsest = max(rounding(self.z, self.cov_root).max(), np.spacing(abs(self.value)))
-        return coarsest > MAX_ROUNDING
+        return bool(coarsest > MAX_ROUNDING)
 
     def distance(self, z: np.ndarray) -> float:
         """How many standard deviations away a point is."""

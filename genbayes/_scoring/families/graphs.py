@@ -43,7 +43,7 @@ class Graph:
     edges: np.ndarray
 
     @classmethod
-    def read(cls, graph: Any, size_hint: int = 1) -> "Graph":
+    def read(cls, graph: Any, size_hint: int = 1) -> Graph:
         """From an edge array, a SciPy sparse matrix or a networkx graph.
 
         An edge array does not show isolated nodes at its end; `size_hint` adds them.

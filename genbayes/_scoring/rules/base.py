@@ -114,7 +114,7 @@ class Rule(ABC):
             )
         return average(lambda x: self(q, x) - self(p, x), truth, predictive, rng_key, num_draws)
 
-    def __mul__(self, weight: float) -> "Rule":
+    def __mul__(self, weight: float) -> Rule:
         if isinstance(weight, Rule):
             return NotImplemented
         require_between("The weight of a rule", weight, 0)
@@ -122,16 +122,16 @@ class Rule(ABC):
 
     __rmul__ = __mul__
 
-    def __add__(self, other: "Rule") -> "Rule":
+    def __add__(self, other: Rule) -> Rule:
         if not isinstance(other, Rule):
             return NotImplemented
         return Combination(self._parts() + other._parts())
 
-    def __radd__(self, other: int) -> "Rule":
+    def __radd__(self, other: int) -> Rule:
         # The built-in sum starts from 0.
         return self if other == 0 else NotImplemented
 
-    def _parts(self) -> tuple[tuple[float, "Rule"], ...]:
+    def _parts(self) -> tuple[tuple[float, Rule], ...]:
         return ((1.0, self),)
 
     def __repr__(self) -> str:

@@ -42,7 +42,7 @@ class Form:
     @classmethod
     def of(
         cls, rule: Any, space: str, shape: tuple[int, ...], lower: Any = None, upper: Any = None
-    ) -> "Form":
+    ) -> Form:
         def per_entry(limit: Any) -> Array | None:
             if limit is None:
                 return None

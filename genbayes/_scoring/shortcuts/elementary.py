@@ -59,7 +59,7 @@ def inner(first: Array, second: Array) -> jax.Array:
     """The sum of products along the first axis. The other axes broadcast."""
     if len(first) > _SHORT:
         return jnp.einsum("i...,i...->...", first, second)
-    return reduce(jnp.add, map(jnp.multiply, first, second))
+    return reduce(jnp.add, map(jnp.multiply, first, second, strict=True))
 
 
 def pick(values: Array, index: Array) -> jax.Array:

@@ -22,10 +22,9 @@ LINEAR = {
 Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
 
-def interpret(step: Step, closed: Any, *operands: Any) -> list[Any]:
-    """The results of a closed jaxpr, with `step` doing each equation of it and of any `jit`."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+def interpret(step: Step, jaxpr: Any, *operands: Any) -> list[Any]:
+    """The results of a jaxpr, with `step` doing each equation of it and of any `jit`."""
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *operands], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]

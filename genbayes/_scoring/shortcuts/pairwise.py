@@ -47,7 +47,7 @@ class _Node:
     is_feature: bool = True
 
     @property
-    def parents(self) -> list["_Node"]:
+    def parents(self) -> list[_Node]:
         return [operand for operand in self.operands if isinstance(operand, _Node)]
 
 
@@ -167,9 +167,15 @@ def pairwise_log_ratios(log_q: Callable[[Array], Array], x: Array, values: Array
         return graph.run(_in_floats, [result], dict(zip(features, inputs, strict=True)))[0]
 
     here = [jnp.asarray(feature, float) for feature in features_at(x)]
-    parts = map(_slope_and_shift, jax.grad(polynomial)(here), here, jax.vmap(features_at)(values))
+    parts = map(
+        _slope_and_shift,
+        jax.grad(polynomial)(here),
+        here,
+        jax.vmap(features_at)(values),
+        strict=True,
+    )
     slopes, shifts = zip(*parts, strict=True)
-    change = sum(map(inner, slopes, shifts))
+    change = sum(map(inner, slopes, shifts, strict=True))
     if not multiplied:
         return change
     # Other features may be −∞, which a curvature of 0 would turn into NaN.
