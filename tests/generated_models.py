@@ -215,11 +215,6 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-9)
 
 
-def in_numpyros_order(values, axis):
-    """NumPyro records a reverse scan's sites by position, as we do, but takes them in by step."""
-    return {n: np.flip(x, axis) if n == "level True False" else x for n, x in values.items()}
-
-
 def compare_totals(recipe, df, target, z, rng):
     """Compare the log density and its gradient, and return the short cuts that were taken."""
     # Most rows get no weight, unless they repeat, so that a quarter of them can stand for all.
@@ -228,8 +223,7 @@ def compare_totals(recipe, df, target, z, rng):
     reference = jax.value_and_grad(
         lambda p: potential_energy(recipe, (df, 1e-300 + weights), {}, p)
     )
-    value, slopes = reference(in_numpyros_order(free, 0))
-    slopes = in_numpyros_order(slopes, 0)
+    value, slopes = reference(free)
     exact = np.hstack([value, *(slopes[name].ravel() for name in free)])
     assert_close(np.hstack(target.objective(Weighting(weights))(z)), exact)
     prior = np.hstack(target.objective(Weighting(0 * weights))(z))
@@ -262,7 +256,7 @@ def compare_predictions(recipe, target, z, rng):
     ours = predict(target, call, draws, rng)
     # Random draws cannot be compared, so NumPyro is spared them.
     is_loss = recipe.site in ("squared", "pinball")
-    theirs = Predictive(recipe, in_numpyros_order(draws, 1), parallel=True)
+    theirs = Predictive(recipe, draws, parallel=True)
     theirs = theirs(jax.random.key(0), new if is_loss else new.assign(y=0))
     assert_close(ours["mean"], theirs["mean"])
     assert ours["y"].shape == (2, NEW_ROWS)

@@ -102,7 +102,7 @@ def fingerprint(item: Any, with_rules: bool = True) -> Hashable:
             steps.append((eqn.primitive, tuple(map(read, eqn.invars)), _settings(eqn, with_rules)))
             numbers |= {v: (len(steps), i) for i, v in enumerate(eqn.outvars)}
         inputs = tuple(v.aval for v in jaxpr.invars)
-        captured = fingerprint(list(getattr(item, "consts", ())))
+        captured = fingerprint(list(jaxpr.consts))
         return inputs, captured, tuple(steps), tuple(map(read, jaxpr.outvars))
     if isinstance(item, tuple | list):
         return tuple(fingerprint(part, with_rules) for part in item)

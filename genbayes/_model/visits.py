@@ -62,7 +62,8 @@ class _FollowControlFlow(Messenger):
         def body(carry: Any, x: Any) -> Any:
             return self._inside(Visit(here.name, (*here.steps, count), x[0]), function, carry, x[1])
 
-        return body, init, (jnp.arange(count), xs), count, reverse
+        # NumPyro stacks a site's values in the order of the steps, also when they run backwards.
+        return body, init, (jnp.arange(count)[:: -1 if reverse else 1], xs), count, reverse
 
     def _enter_cond(self, here: Visit, test: Any, *rest: Any) -> tuple[Any, ...]:
         *branches, operand = rest

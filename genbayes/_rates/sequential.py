@@ -176,6 +176,9 @@ class Scorer:
         for block in blocks:
             found.append(self._estimates(run.z, plain, controlled, block))
         estimates, few = (np.hstack(parts) for parts in zip(*found, strict=True))
+        if run.autocorrelation_time == np.inf:
+            # The batches of a chain that has stalled agree, however wrong they are.
+            estimates[1:] = np.nan
         return block.after, Costs.from_jackknife(estimates, few, self.nat)
 
     def _blocks(self, run: Run, eta: float, steps: sparse.csr_array) -> Iterator[_Block]:

@@ -1,8 +1,12 @@
 """Importance weights, which carry draws from one posterior to a narrower one."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+
+# The start of ArviZ's warning that it can fit no Pareto tail.
+TIED_TAIL = "Input contains infinite or NA values, is constant"
 
 
 def relative_weights(log_weights: np.ndarray) -> np.ndarray:
@@ -23,14 +27,13 @@ def pareto_smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
     if not np.isfinite(log_weights).all():
         return log_weights, np.inf
     plain = log_weights - np.logaddexp.reduce(log_weights)
-    try:
-        with np.errstate(all="ignore"):
-            # ArviZ takes minus the log weights.
-            smoothed, k = array_stats.psislw(-log_weights)
-    except ValueError:
-        # The largest weights are all equal, as under a hinge loss, so there is no tail.
-        return plain, 0.0
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", TIED_TAIL)
+        # ArviZ takes minus the log weights.
+        smoothed, k = array_stats.psislw(-log_weights)
     if np.isnan(k) or np.isnan(smoothed).any():
-        # All but a few weights are equal, so the tail has no shape to fit.
-        return plain, 0.0 if effective_size(np.exp(plain)) > 0.9 * len(plain) else np.inf
+        # The largest weights are tied, as under a hinge loss, so the tail has no shape to fit.
+        is_flat = np.sum(log_weights == log_weights.max()) > np.sqrt(len(plain))
+        is_even = effective_size(np.exp(plain)) > 0.9 * len(plain)
+        return plain, 0.0 if is_flat or is_even else np.inf
     return smoothed, float(k) if np.isfinite(k) else np.inf

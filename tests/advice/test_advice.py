@@ -46,7 +46,7 @@ def funnel(size, is_centred=True):
         numpyro.sample("y", dist.Normal(effect, 3), obs=Y[:size])
 
     config = {} if is_centred else {"effect": LocScaleReparam(0)}
-    return brief(handlers.reparam(model, config), eta=1, num_samples=500, target_accept_prob=0.9)
+    return brief(handlers.reparam(model, config), eta=1, num_samples=2000, target_accept_prob=0.9)
 
 
 def one_parameter(prior=dist.Normal(), link=lambda theta: theta, y=Y, **options):  # noqa: B008

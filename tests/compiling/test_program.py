@@ -36,6 +36,7 @@ def test_new_data_of_the_same_shape_compiles_nothing(compilations):
     assert_moments(draws_of(again, "theta"), *toy_posterior(3 - y, 0.3))
 
 
+@jax.enable_x64()
 def test_numpyros_checks_of_a_matrix_are_not_compiled_again(compilations):
     def model(y):
         root = numpyro.sample("sd", dist.LogNormal()) * np.eye(2)

@@ -70,7 +70,7 @@ def test_latents_in_scoped_scans_stay_apart(reverse):
     z = np.arange(6.0)
     values = target_of(model).constrain(z[None])
     np.testing.assert_array_equal([values["a/level"][0], values["b/level"][0]], z.reshape(2, 3))
-    exact = -stats.norm.logpdf(TOY_DATA, z.reshape(2, 3)).sum(0)
+    exact = -stats.norm.logpdf(TOY_DATA[:: -1 if reverse else 1], z.reshape(2, 3)).sum(0)
     np.testing.assert_allclose(terms_at(model, z), exact)
 
 

@@ -44,7 +44,7 @@ def _combined(new: Call, old: Call, combine: Callable[[Any, Any], Any]) -> Call:
             return type(value)({key: within(x, fitted.get(key)) for key, x in value.items()})
         is_container = isinstance(value, tuple | list) and not isinstance(value, TextList)
         if is_container and type(fitted) is type(value) and len(value) == len(fitted):
-            return getattr(value, "_make", type(value))(map(within, value, fitted, strict=False))
+            return getattr(value, "_make", type(value))(map(within, value, fitted, strict=True))
         return value if value is None or fitted is None else combine(value, fitted)
 
     named = within(_by_name(new), _by_name(old))

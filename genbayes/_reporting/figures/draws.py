@@ -1,5 +1,7 @@
 """ArviZ's figures of the draws, and of the sampler that made them."""
 
+import warnings
+
 import numpy as np
 
 from genbayes._checks.findings import Findings
@@ -7,6 +9,7 @@ from genbayes._reporting.figures import canvas
 from genbayes._reporting.names import SAMPLE_DIMS
 from genbayes._reporting.ordering import worst_first
 from genbayes._sampling.nuts.health import MIN_BFMI, bfmi
+from genbayes._scoring.importance import TIED_TAIL
 
 _FEWEST_DRAWS = 50
 _RANKED_DRAWS = 200
@@ -46,14 +49,12 @@ def ranks(findings: Findings, parameters: canvas.Names = None) -> canvas.Figure:
     chains, draws = findings.record.shape
     if chains < 2:
         raise canvas.NotApplicable("A rank plot compares chains. Raise num_chains to 2 or more.")
-    # The band that arviz-plots 0.8 adds assumes independent draws.
     thinned = [x[:, :: -(-draws // _RANKED_DRAWS)] for x in panels.values()]
     groups = {"posterior": canvas.anonymous(thinned, SAMPLE_DIMS)}
-    # Its band for two chains jointly is so wide that it excludes nothing; that for each is sound.
-    band = {"ecdf_pit": {"n_chains": 1}}
-    figure = canvas.by_arviz("plot_rank", groups, len(panels), stats=band, col_wrap=2)
-    for axes in figure.axes[: len(panels)]:
-        axes.axhline(0, color=canvas.GREY, linewidth=0.8, zorder=0)
+    with warnings.catch_warnings():
+        # The verdict judges the effective sample size, on all the draws.
+        warnings.filterwarnings("ignore", f"At least one parameter has an ESS below|{TIED_TAIL}")
+        figure = canvas.by_arviz("plot_rank", groups, len(panels), col_wrap=2)
     return canvas.name_panels(figure, panels)
 
 

@@ -54,15 +54,15 @@ class NutsFollower(Follower):
         # The energy's gradient has mean 0, unless the support has a wall, at which NUTS diverges.
         controls = None if draws.statistics["diverging"].any() else draws.gradient
         series = np.column_stack([draws.u, draws.statistics["potential_energy"]])
-        return Run(draws.z, np.zeros(len(draws.z)), controls, autocorrelation_time(series))
+        has_stalled = self.group.chains[0].step_size < _SHORTEST_STEP or _stays_put(draws.z)
+        time = np.inf if has_stalled and not self.restarts else autocorrelation_time(series)
+        return Run(draws.z, np.zeros(len(draws.z)), controls, time)
 
     def has_restarted(self) -> bool:
         draws = joined(self.made)
         energy = draws.statistics["potential_energy"]
         self.engine.starts.check_stayed(self.weighting, draws.z, energy, is_stuck([draws]))
-        moves = np.flatnonzero(np.any(draws.z[1:] != draws.z[:-1], axis=1))
-        longest_stay = np.diff(moves, prepend=-1, append=len(draws.z) - 1).max()
-        return self._restart_if(bool(longest_stay >= _LONGEST_STAY))
+        return self._restart_if(_stays_put(draws.z))
 
     def move(self, weighting: Weighting, weights: np.ndarray) -> None:
         draws, chances = joined(self.made), weights + TINY
@@ -73,3 +73,8 @@ class NutsFollower(Follower):
         # One surprising row can change the posterior's shape as well as its place.
         is_close = effective_size(weights) > len(weights) / _SURPRISE
         self._warm(_SHORT_WARMUP if is_close else _LONG_WARMUP)
+
+
+def _stays_put(z: np.ndarray) -> bool:
+    moves = np.flatnonzero(np.any(z[1:] != z[:-1], axis=1))
+    return bool(np.diff(moves, prepend=-1, append=len(z) - 1).max() >= _LONGEST_STAY)
