@@ -16,7 +16,7 @@ MAX_GRADIENTS = 200_000_000
 # Columns that differ by a smaller share than this have only four digits above their rounding.
 _COLLINEAR = 1e-12
 # A rival mode is this many sds from the best, and within this many nats (1 in 150) of its mass.
-_RIVAL_SDS, _RIVAL_NATS = 5, 5
+RIVAL_SDS, _RIVAL_NATS = 5, 5
 # A coordinate with a smaller part in the null space is there only by rounding.
 _NULL_SHARE = 1e-6
 
@@ -32,7 +32,7 @@ class Identification(NamedTuple):
         """Whether a mode that lies well away from the best one holds mass too."""
         best, *others = self.modes
         massive = [mode for mode in others if mode.log_mass > best.log_mass - _RIVAL_NATS]
-        return best.cov_root is not None and any(best.distance(m.z) > _RIVAL_SDS for m in massive)
+        return best.cov_root is not None and any(best.distance(m.z) > RIVAL_SDS for m in massive)
 
 
 def _balanced_gradients(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from genbayes._estimation.godambe import MATRIX_DIMS, NOTABLE_SHARE, Godambe
-from genbayes._estimation.identification import identification_of
+from genbayes._estimation.identification import RIVAL_SDS, identification_of
 from genbayes._estimation.linearised import Linearised, linearised, near_bounds
 from genbayes._estimation.pilot import Pilot, minimum_or_pilot, pilot
 from genbayes._estimation.problem import Problem
@@ -18,11 +18,15 @@ from genbayes._model.weighting.adjustments import (
     CurvatureAdjustment,
 )
 from genbayes._rates.selector import Chart, Choice, Selector
+from genbayes._sampling.search.modes import find_mode
+from genbayes._sampling.search.starts import MAX_MODE_SIZE
 from genbayes._sampling.search.whitening import inverse_of, on_spectrum
 from genbayes._scoring.settings import check_level
 
 # In standard errors. If the truth is on a bound, one estimate in 160 lies further past it.
 _FAR_PAST = 2.5
+# So many draws all miss a mode with a twentieth of the mass only once in 27 times.
+_REVIEWED_DRAWS = 64
 _SOURCES = np.array(["its own", "rows within clusters", "the shared rate"])
 _SEVERAL_MODES = (
     "The posterior has several modes that hold mass, and Sandwich describes only the best. "
@@ -77,6 +81,20 @@ class Sandwich(Selector):
                 return _at_minimum(found, wide, notices)
             found = pilot(problem, known, rng, roughly=True)
         return _round_pilot(problem, found, self.level, rng)
+
+    def _review(self, problem: Problem, choice: Choice, z: np.ndarray) -> list[str]:
+        # Chains can find a mode of a rough loss that the search has stepped over.
+        is_known = _SEVERAL_MODES in choice.notices or "estimate" not in choice.evidence
+        if is_known or not problem.target.may_flatten or problem.target.size > MAX_MODE_SIZE:
+            return []
+        energy = problem.target.objective(problem.at(choice.eta, choice.adjustment))
+        best = find_mode(energy, choice.evidence["estimate"].values)
+        if best.cov_root is None:
+            return []
+        starts = z[:: -(-len(z) // _REVIEWED_DRAWS)]
+        ends = (find_mode(energy, start) for start in starts if best.distance(start) > RIVAL_SDS)
+        has_rival = any(m.cov_root is not None and best.distance(m.z) > RIVAL_SDS for m in ends)
+        return [_SEVERAL_MODES] * has_rival
 
     @staticmethod
     def _remarks(evidence: xr.Dataset) -> list[str]:

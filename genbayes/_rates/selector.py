@@ -56,6 +56,10 @@ class Selector(ABC):
     @abstractmethod
     def _choose(self, problem: Problem, rng: np.random.Generator) -> Choice: ...
 
+    def _review(self, problem: Problem, choice: Choice, z: np.ndarray) -> list[str]:
+        """Further notices, if the final draws `z` belie what the choice took for granted."""
+        return []
+
     @classmethod
     def _explanation(cls, evidence: xr.Dataset) -> str:
         """A sentence or two for the report."""

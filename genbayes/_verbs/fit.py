@@ -148,6 +148,7 @@ def fit(
         )
 
     notices += problem.engine.notices(weighting, draws)
+    notices += selector._review(problem, choice, draws.flat)
     values = target.constrain(draws.flat)
     record = Record(
         model=getattr(model, "__name__", type(model).__name__),

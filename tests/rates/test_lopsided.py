@@ -141,9 +141,7 @@ def test_a_threshold_with_a_rough_loss(seed):
     losses = expit(-y[:, None] * (x[:, None] - cuts) / bandwidth)
     resamples = rng.multinomial(len(y), np.full(len(y), 1 / len(y)), 500)
     true_sd = cuts[np.argmin(resamples @ losses, axis=1)].std()
-    # The chains cross between this loss's dents so seldom that an sd takes many draws to measure.
-    options = {"site": "cut", "true_sd": true_sd, "num_samples": 8000}
-    assert_right_or_flagged(designs.threshold, x, y, bandwidth, **options)
+    assert_right_or_flagged(designs.threshold, x, y, bandwidth, site="cut", true_sd=true_sd)
 
 
 @pytest.mark.parametrize("seed", [0, 4])
