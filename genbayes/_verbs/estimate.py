@@ -135,11 +135,12 @@ def estimate(
     steps = fine_step(z, cov_root) * cov_root.T
     values = target.constrain(np.vstack([z, z + steps, z - steps]))
     # Rounding changes the steps, so the differences are divided by the steps that were taken.
-    per_step = np.linalg.inv(((z + steps) - (z - steps)) @ inverse_of(cov_root).T)
-    slopes = {
-        name: np.tensordot(per_step, np.subtract(x[1 : size + 1], x[size + 1 :], dtype=float), 1)
-        for name, x in values.items()
+    taken = (z + steps) - (z - steps)
+    per_step = np.linalg.inv(taken @ inverse_of(cov_root).T)
+    changes = {
+        name: np.subtract(x[1 : size + 1], x[size + 1 :], dtype=float) for name, x in values.items()
     }
+    slopes = {name: np.tensordot(per_step, change, 1) for name, change in changes.items()}
     # A site with more entries than coordinates, such as a simplex, stays unconstrained.
     by_site = [(slopes[s.name].reshape(size, -1).T, cov_root[s.span]) for s in target.latents]
     inverse = inverse_of(np.vstack([a if a.shape == b.shape else b for a, b in by_site]))
