@@ -6,13 +6,12 @@ from functools import partial
 import jax
 import numpy as np
 import numpyro
-from numpyro.infer import MCMC, NUTS
 
 from benchmarks import loops, peers
 from benchmarks.processes import fresh, timed
-from benchmarks.speed import disagreement
+from benchmarks.speed import disagreement, with_genbayes
 from benchmarks.workloads import WORKLOADS, binary_data
-from tests.models import fit, logistic
+from tests.models import logistic
 
 RUNS = 3
 HIERARCHY = WORKLOADS["hierarchy"]
@@ -22,15 +21,9 @@ MODELS = {
 }
 
 
-def ours(model, args, seed):
-    return fit(model, *args, eta=1, rng_key=seed).get_samples(group_by_chain=True)
-
-
 def theirs(model, args, seed):
     numpyro.enable_x64()
-    sizes = {"num_warmup": peers.WARMUP, "num_samples": peers.DRAWS, "num_chains": peers.CHAINS}
-    kernel = NUTS(model, dense_mass=True)
-    mcmc = MCMC(kernel, **sizes, chain_method="vectorized", progress_bar=False)
+    mcmc = peers.numpyro_mcmc(model, chain_method="vectorized")
     return peers.run_mcmc(mcmc, args, seed)
 
 
@@ -50,7 +43,9 @@ def compare(name):
     if name == "Coverage":
         seconds, rates = np.median([run(loops.bootstrap) for _ in range(RUNS)], axis=0)
         return loops.report(name, seconds, "MCMC.run", run(loops.bootstrap_loop, rates))
-    runs = [[run(draws_by, one, name, seed) for one in (ours, theirs)] for seed in range(RUNS)]
+    runs = [
+        [run(draws_by, one, name, seed) for one in (with_genbayes, theirs)] for seed in range(RUNS)
+    ]
     gap = max(disagreement(first[1], second[1]) for first, second in runs)
     seconds, other = np.median([[time for time, _ in pair] for pair in runs], axis=0)
     return loops.report(f"{name} (largest gap {gap:.1f})", seconds, "NumPyro", other)

@@ -19,9 +19,9 @@ def configure():
     assert jax.device_count() == CHAINS, "JAX started too early for the chains to run in parallel"
 
 
-def numpyro_mcmc(model):
+def numpyro_mcmc(model, dense_mass=True, **options):
     settings = {"num_warmup": WARMUP, "num_samples": DRAWS, "num_chains": CHAINS}
-    return MCMC(NUTS(model, dense_mass=True), **settings, progress_bar=False)
+    return MCMC(NUTS(model, dense_mass=dense_mass), **settings, **options, progress_bar=False)
 
 
 def run_mcmc(mcmc, args, seed):

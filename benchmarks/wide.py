@@ -7,33 +7,32 @@ import multiprocessing
 
 import numpy as np
 import numpyro
-from numpyro.infer import MCMC, NUTS
 
 from benchmarks import peers
 from benchmarks.processes import fresh, timed
-from benchmarks.scale import measurements
-from tests.models import coefficients, fit, regression
+from benchmarks.scale import CASES
+from tests.models import coefficients, fit
 
-ETA, RUNS, PATIENCE = 0.3, 3, 5
+CASE = CASES["1000-coefficients"]
+RUNS, PATIENCE = 3, 5
 
 
 def data(seed):
-    return measurements(2000, 1000, np.random.default_rng(seed))
+    return CASE.data(np.random.default_rng(seed))
 
 
 def ours(seed):
-    seconds, result = timed(fit, regression, *data(seed), eta=ETA)
+    seconds, result = timed(fit, CASE.model, *data(seed), eta=CASE.eta)
     return seconds, result.summary()["ess_bulk"].min()
 
 
 def by_hand(X, y):
-    numpyro.factor("y", -ETA * ((y - X @ coefficients(X)) ** 2).sum())
+    numpyro.factor("y", -CASE.eta * ((y - X @ coefficients(X)) ** 2).sum())
 
 
 def theirs(is_dense, begun):
     peers.configure()
-    sizes = {"num_warmup": peers.WARMUP, "num_samples": peers.DRAWS, "num_chains": peers.CHAINS}
-    mcmc, args = MCMC(NUTS(by_hand, dense_mass=is_dense), **sizes, progress_bar=False), data(0)
+    mcmc, args = peers.numpyro_mcmc(by_hand, is_dense), data(0)
     begun.set()
     peers.run_mcmc(mcmc, args, 0)
 

@@ -1,6 +1,6 @@
 """Reading JAX's traced code: its shapes, its inner functions, and what it computes."""
 
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -40,18 +40,13 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     return dce_jaxpr(jaxpr, True, instantiate=True)[0]
 
 
-def steps(jaxpr: Jaxpr, primitives: Container[str]) -> Iterator[JaxprEqn]:
-    """The steps of the code, however deep, that are one of these primitives."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in primitives:
-            yield eqn
-        for code in jaxprs_in_params(eqn.params):
-            yield from steps(code, primitives)
-
-
 def uses(jaxpr: Jaxpr, *primitives: str) -> bool:
-    """Whether any step of the code is one of these primitives."""
-    return next(steps(jaxpr, primitives), None) is not None
+    """Whether any step of the code, however deep, is one of these primitives."""
+    return any(
+        eqn.primitive.name in primitives
+        or any(uses(code, *primitives) for code in jaxprs_in_params(eqn.params))
+        for eqn in jaxpr.eqns
+    )
 
 
 @lru_cache(maxsize=32)

@@ -17,10 +17,9 @@ from genbayes._scoring.shortcuts.interpreting import ELEMENTWISE
 
 # These act on each entry alone.
 _ELEMENTWISE = {
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc", "pow", "cbrt"),
-    *("acos", "asin", "atan", "atan2", "cos", "sin", "tan", "acosh", "asinh", "atanh", "cosh"),
-    *("sinh", "tanh", "bessel_i0e", "bessel_i1e", "digamma", "igamma", "igamma_grad_a", "igammac"),
-    *("lgamma", "polygamma", "regularized_incomplete_beta", "zeta"),
+    *("exp2", "erf", "erf_inv", "erfc", "cbrt", "acos", "asin", "atan", "atan2", "tan", "acosh"),
+    *("asinh", "atanh", "cosh", "sinh", "bessel_i0e", "bessel_i1e", "digamma", "igamma"),
+    *("igamma_grad_a", "igammac", "polygamma", "regularized_incomplete_beta", "zeta"),
     *ELEMENTWISE,
     *("round", "is_finite", "xor", "stop_gradient"),
 }

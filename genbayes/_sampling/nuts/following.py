@@ -39,7 +39,11 @@ class NutsFollower(Follower):
     def _warm(self, steps: int) -> None:
         self.group = self.engine.warm(self.weighting, self.group, steps, self.rng)
         self.made = ()
-        self._restart_if(self.group.chains[0].step_size < _SHORTEST_STEP)
+        self._restart_if(self._creeps)
+
+    @property
+    def _creeps(self) -> bool:
+        return self.group.chains[0].step_size < _SHORTEST_STEP
 
     def _restart_if(self, has_stalled: bool) -> bool:
         if restarts := bool(self.restarts and has_stalled):
@@ -54,8 +58,8 @@ class NutsFollower(Follower):
         # The energy's gradient has mean 0, unless the support has a wall, at which NUTS diverges.
         controls = None if draws.statistics["diverging"].any() else draws.gradient
         series = np.column_stack([draws.u, draws.statistics["potential_energy"]])
-        has_stalled = self.group.chains[0].step_size < _SHORTEST_STEP or _stays_put(draws.z)
-        time = np.inf if has_stalled and not self.restarts else autocorrelation_time(series)
+        is_stuck_for_good = not self.restarts and (self._creeps or _stays_put(draws.z))
+        time = np.inf if is_stuck_for_good else autocorrelation_time(series)
         return Run(draws.z, np.zeros(len(draws.z)), controls, time)
 
     def has_restarted(self) -> bool:
