@@ -33,7 +33,8 @@ def pareto_smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
         smoothed, k = array_stats.psislw(-log_weights)
     if np.isnan(k) or np.isnan(smoothed).any():
         # The largest weights are tied, as under a hinge loss, so the tail has no shape to fit.
-        is_flat = np.sum(log_weights == log_weights.max()) > np.sqrt(len(plain))
+        tail = min(3 * np.sqrt(len(plain)), len(plain) / 5)
+        is_flat = np.sum(log_weights == log_weights.max()) >= tail
         is_even = effective_size(np.exp(plain)) > 0.9 * len(plain)
         return plain, 0.0 if is_flat or is_even else np.inf
     return smoothed, float(k) if np.isfinite(k) else np.inf
