@@ -1,4 +1,4 @@
-"""One chain of NumPyro's NUTS in whitened coordinates, compiled once for all posteriors."""
+"""One chain of NUTS in whitened coordinates, compiled once for all posteriors."""
 
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -10,9 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
-from numpyro.infer.util import ParamInfo
 
 from genbayes._compiling.program import Program
 from genbayes._compiling.totals import total_loss
@@ -23,7 +21,8 @@ from genbayes._model.weighting.adjustments import (
     CurvatureAdjustment,
 )
 from genbayes._model.weighting.objective import Weighting
-from genbayes._sampling.nuts.keys import key_at
+from genbayes._sampling.nuts.trajectory import nuts_step
+from genbayes._sampling.nuts.uniforms import word
 from genbayes._sampling.search.whitening import far_points, unwhiten
 from genbayes._sampling.workers import current_channel
 
@@ -107,40 +106,24 @@ def _advance(program: Program, max_tree_depth: int, inputs: _Inputs, budget: jax
             total_loss(program, data, prepared, seen) + penalty - program.call(data, "log_prior", z)
         )
 
-    # Traced once, though the first step and the leapfrog both use it.
-    potential = jax.jit(potential)
-    init_kernel, sample_kernel = hmc(potential)
     _, update_step_size = dual_averaging()
 
     def step(carry: Carry) -> Carry:
-        state, rows, counts = carry
+        state, rows, (index, leapfrogs) = carry
         u, gradient, rest = jnp.split(state, [size, 2 * size])
-        energy, target_accept_prob, *tuning = rest
-        start = init_kernel(
-            ParamInfo(u, energy, gradient),
-            num_warmup=0,
-            step_size=jnp.exp(tuning[0]),
-            adapt_step_size=False,
-            adapt_mass_matrix=False,
-            trajectory_length=None,
-            max_tree_depth=max_tree_depth,
-            rng_key=key_at(seed, counts[0]),
-        )
-        new = sample_kernel(start)
+        value, target_accept_prob, *tuning = rest
+        # Step 0 only finds the first gradient, so that the model's code is compiled once.
+        step_size = jnp.where(index > 0, jnp.exp(tuning[0]), 0)
+        at, is_tuned = (u, gradient, value), (index > 0) & (target_accept_prob > 0)
+        new = nuts_step(potential, max_tree_depth, at, step_size, word(seed, index))
         tuned = update_step_size(target_accept_prob - new.accept_prob, tuning)
-        scalars: Any = map(partial(jnp.where, target_accept_prob > 0), tuned, tuning, strict=True)
-        head = [new.z, new.z_grad]
-        state = jnp.hstack([*head, new.potential_energy, target_accept_prob, *scalars])
-        row = jnp.hstack([*head, *(getattr(new, name).astype(float) for name in STATISTICS)])
-        rows = lax.dynamic_update_index_in_dim(rows, row, counts[0] - first, 0)
-        return state, rows, counts + jnp.stack([1, new.num_steps])
+        tuning = [jnp.where(is_tuned, *pair) for pair in zip(tuned, tuning, strict=True)]
+        head = [new.point.u, new.point.gradient, new.point.potential]
+        state = jnp.hstack([*head, target_accept_prob, *tuning])
+        row = jnp.hstack([*head, new.point.energy, new.accept_prob, new.num_steps, new.diverging])
+        rows = lax.dynamic_update_index_in_dim(rows, row, index - first, 0)
+        return state, rows, jnp.stack([index + 1, leapfrogs + new.num_steps.astype(int)])
 
-    def with_gradient(state: jax.Array) -> jax.Array:
-        energy, gradient = jax.value_and_grad(potential)(state[:size])
-        return jnp.hstack([state[:size], gradient, energy, state[2 * size + 1 :]])
-
-    # Later calls keep the carried energy, whose rounding does not depend on where calls end.
-    state = lax.cond(first == 0, with_gradient, lambda state: state, state)
     rows = jnp.zeros((_steps_per_call(size), 2 * size + len(STATISTICS)))
     carry = state, rows, jnp.stack([first, 0])
     return lax.while_loop(lambda c: (c[2][0] < stop) & (c[2][1] < budget), step, carry)
@@ -186,11 +169,12 @@ class Kernel:
             call = partial(channel.lockstep.call, kind, self._call_batch)
         parts: list[np.ndarray] = []
         done = 0
-        while done < task.steps or not parts:
-            schedule = np.array([task.seed, done, min(task.steps, done + _steps_per_call(size))])
+        while done <= task.steps:
+            stop = min(task.steps + 1, done + _steps_per_call(size))
+            schedule = np.array([task.seed, done, stop])
             state, rows, (reached, _) = call(_Inputs(traced.data, posterior, state, schedule))
-            parts.append(rows[: reached - done].copy())
-            channel.report(int(reached - done), partial(_draws_of, task, parts, state))
+            parts.append(rows[0 if done else 1 : reached - done].copy())
+            channel.report(len(parts[-1]), partial(_draws_of, task, parts, state))
             done = reached
         return _draws_of(task, parts, state)
 

@@ -32,8 +32,9 @@ _RIDGE = 0.01
 
 
 def unwhiten(cov_root: Any, u: Any) -> Any:
-    """L u, for each vector on the last axis."""
-    return u * cov_root if cov_root.ndim == 1 else u @ cov_root.T
+    """L u, for a vector or for each row of a matrix."""
+    # Given u @ cov_root.T, XLA would transpose the matrix anew at every step of a chain.
+    return u * cov_root if cov_root.ndim == 1 else (cov_root @ u.T).T
 
 
 def far_points(z: np.ndarray, cov_root: np.ndarray) -> np.ndarray:
