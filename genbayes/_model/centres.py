@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, ExpandedDistribution, Independen
 from genbayes._compiling import totals
 from genbayes._compiling.differences import differences
 from genbayes._compiling.tracing import trace
+from genbayes._decisions.extended import ExtendedLikelihood
 from genbayes._model.factors import Factor
 from genbayes._model.messages import unwrap
 from genbayes._model.observations import broadcasts_to
@@ -32,6 +33,9 @@ def _location(q: Any) -> Any:
     """The `loc` of a distribution that has one in the units of its values, or else its mean."""
     while isinstance(q, ExpandedDistribution | Independent):
         q = q.base_dist
+    if isinstance(q, ExtendedLikelihood):
+        # Its own mean is an integral for each row, and lies near that of its base.
+        return _location(q.base)
     is_real = getattr(q.support, "base_constraint", q.support) is constraints.real
     if is_real and hasattr(q, "loc"):
         return q.loc

@@ -11,6 +11,7 @@ from scipy import optimize, stats
 from scipy.special import softmax
 
 import genbayes as gb
+from genbayes._model.centres import residuals_of
 from genbayes._sampling.search.guesses import find_guesses
 from tests.assertions import assert_moments
 from tests.models import draws_of, fit, line_data, logistic, prequential, regression, target_of
@@ -244,3 +245,15 @@ def test_a_deep_mode_within_one_sd_of_a_vague_priors_own_is_found():
     y = np.random.default_rng(0).normal(50, 1, 300)
     draws = fit(model, y, eta=1).get_samples()["theta"]
     assert abs(draws - y.mean()).max() < 1
+
+
+@pytest.mark.usefixtures("float64")
+def test_an_extended_likelihood_is_centred_by_its_base_and_not_by_an_integral():
+    def model(y):
+        base = dist.Normal(numpyro.sample("a", dist.Normal(0, 10)), 1)
+        numpyro.sample("y", gb.ExtendedLikelihood(base, gb.losses.Pinball(0.9), 3.0), obs=y)
+
+    y = np.arange(5.0)
+    residuals, slopes = residuals_of(target_of(model, y), np.ones(5))(np.array([2.0]))
+    np.testing.assert_allclose(np.sort(residuals), y - 2)
+    np.testing.assert_allclose(slopes, 1)
