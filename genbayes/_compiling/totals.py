@@ -106,13 +106,13 @@ def energies(traced: Traced, prepared: Any, seen: np.ndarray, z: np.ndarray) -> 
     return in_batches(compiled, size, seen, z)
 
 
-def _slopes(program: Program, name: str, data: list[Any], points: Any, directions: Any) -> Any:
+def _slopes(program: Program, name: str, data: list[Any], z: Any, directions: Any) -> Any:
     """The derivative of every row at one point, along each of a batch of directions."""
     terms = partial(program.call, data, name)
     if not uses(program.select(name), "custom_vjp_call"):
-        return jax.vmap(lambda direction: jax.jvp(terms, (points[0],), (direction,))[1])(directions)
+        return jax.vmap(lambda direction: jax.jvp(terms, (z,), (direction,))[1])(directions)
     # A `custom_vjp` has no forward mode, but its backward pass is linear and can be transposed.
-    values, pull_back = jax.vjp(terms, points[0])
+    values, pull_back = jax.vjp(terms, z)
     return jax.vmap(jax.linear_transpose(pull_back, values))((directions,))[0]
 
 
@@ -129,15 +129,17 @@ def _has_slopes(program: Program, name: str) -> bool:
         return True
     *data, z = (type_of(v) for v in jaxpr.invars)
     batch = jax.ShapeDtypeStruct((1, *z.shape), z.dtype)
-    attempt = partial(jax.eval_shape, partial(_slopes, program, name), data, batch, batch)
+    attempt = partial(jax.eval_shape, partial(_slopes, program, name), data, z, batch)
     return unless_it_fails(attempt) is not None
 
 
 def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:
     """The gradient of each number in a vector entry, with shape (numbers, coordinates)."""
     if _has_slopes(traced.program, name):
-        points = np.broadcast_to(z, (len(z), len(z)))
-        return traced.map(name, points, np.eye(len(z)), apply=_slopes).T
+        along = partial(traced.program.compiled(_slopes, name), traced.data, z)
+        # Equal batches, so that few directions are computed only to pad the last.
+        size = -(-len(z) // -(-len(z) // traced.program.batch_size(name)))
+        return np.concatenate(list(in_batches(along, size, np.eye(len(z))))).T
     rows = np.arange(size_of(traced.program.select(name).outvars[0]))
     return traced.map(name, np.broadcast_to(z, (len(rows), len(z))), rows, apply=_row_gradients)
 

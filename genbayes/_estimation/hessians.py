@@ -35,7 +35,7 @@ class Hessians(NamedTuple):
 
     def times(self, values: np.ndarray, u: np.ndarray) -> np.ndarray:
         """Each unit's row of `u` times its Hessian, with these `values` in place of its own."""
-        return self.by_owner(values * np.sum(self.vectors * u[self.owners], 1)) @ self.vectors
+        return self.by_owner(values * np.vecdot(self.vectors, u[self.owners])) @ self.vectors
 
     def total(self, values: np.ndarray | None = None) -> np.ndarray:
         values = self.values if values is None else values

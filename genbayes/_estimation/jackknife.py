@@ -125,14 +125,23 @@ def _steps(units: Hessians, u: np.ndarray, power: float) -> np.ndarray:
 
 
 def _level(
-    frame: Frame, design: Design, axes: np.ndarray, units: Hessians, u: np.ndarray, power: float
+    frame: Frame,
+    design: Design,
+    axes: np.ndarray,
+    units: Hessians,
+    whitened: tuple[Hessians, np.ndarray],
+    u: np.ndarray,
+    power: float,
 ) -> Level:
-    """The variance along axes that no unit informs alone. `u` holds the rows' gradients on them."""
+    """The variance along axes that no unit informs alone. `u` holds the rows' gradients on them.
+
+    `whitened` is `units.absolute().whitened()`: each unit's share of the curvature, and its basis.
+    """
     steps = _steps(units, design.units[0] @ u, power)
     if power == 1 and frame.is_at_minimum:
         for unit in _to_refit(units):
             steps[unit] = _refit(frame, design, unit, axes, steps[unit])
-    sizes, (shares, basis) = np.sum(steps**2, axis=1), units.absolute().whitened()
+    sizes, (shares, basis) = np.vecdot(steps, steps), whitened
     is_biased = frame.is_smooth or design.within is not None
     leverages = Leverages(shares, np.linalg.pinv(basis), sizes, power, is_biased)
     variance, max_df = design.spread_of_steps(steps, u), design.max_df(u.shape[1])
@@ -171,8 +180,10 @@ def jackknife(frame: Frame, rows: Hessians, u: np.ndarray, power: float) -> Jack
         owned.append((design, owners, vectors))
         own = orth(vectors.T)
         if (rest := null_space(own.T)).size:
-            units = units.along(rest) if own.size else units
-            level = _level(frame, design, axes @ rest, units, u @ rest, power)
+            if own.size:
+                units = units.along(rest)
+                shares, basis = units.absolute().whitened()
+            level = _level(frame, design, axes @ rest, units, (shares, basis), u @ rest, power)
             varies = np.diag(level.variance) > NO_VARIABILITY
             alike = np.c_[alike, level.axes[:, ~varies]]
             if varies.any():

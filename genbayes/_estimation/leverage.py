@@ -18,7 +18,7 @@ _KINK_STEPS, _LONG_STEP, _SHORT_STEP = 32, 4.0, 1.5
 # A change in a row's gradient has a new direction if it leaves the known ones by this share.
 _NEW_DIRECTION = 1e-6
 # Among this many rows or more, those of a unit with less leverage than this are not probed.
-_MANY_ROWS, _SLIGHT_LEVERAGE = 2000, 0.002
+_FEWEST_TO_SKIP, _SLIGHT_LEVERAGE = 2000, 0.002
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,17 @@ class Frame:
     scale: NaturalScale | None = None
     known: np.ndarray | None = None
 
-    def gradients_at(self, step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The step as it counts on the frame's scale, and each row's gradient after it."""
+    def gradients_at(
+        self, step: np.ndarray, rows: np.ndarray | slice = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The step as it counts on the frame's scale, and the gradients of `rows` after it."""
         z, basis = self.z + self.basis @ step, self.eta * self.basis
         if self.scale is not None:
             offset, slopes = self.scale(z)
             step, basis = inverse_of(self.basis) @ offset, basis / slopes[:, None]
-        u = self.problem.target.row_gradients(z) @ basis
-        return step, np.where(np.isfinite(u) & (self.problem.design.counts > 0)[:, None], u, 0)
+        u = self.problem.target.row_gradients(z)[rows] @ basis
+        u[~np.isfinite(u)] = u[self.problem.design.counts[rows] == 0] = 0
+        return step, u
 
     @cached_property
     def gradients(self) -> np.ndarray:
@@ -83,8 +86,8 @@ def _probed(frame: Frame, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     changes, is_new = [], np.ones(1, bool)
     while is_new.any() or len(steps) < (2 if frame.is_smooth else _KINK_STEPS):
         step = length * rng.normal(size=(size,))
-        (ahead, after), (behind, before) = map(frame.gradients_at, (step, -step))
-        rest = change = (after - before)[rows]
+        (ahead, after), (behind, before) = (frame.gradients_at(s, rows) for s in (step, -step))
+        rest = change = after - before
         for _ in range(2):  # A second pass removes the rounding errors of the first.
             rest = rest - np.einsum("nk,nkd->nd", np.einsum("nkd,nd->nk", axes, rest), axes)
         norms = np.linalg.norm(rest, axis=1)
@@ -114,7 +117,7 @@ def row_hessians(frame: Frame) -> Hessians:
     """
     counts, u = frame.problem.design.counts, frame.gradients
     is_probed, traces = counts > 0, np.zeros(len(counts))
-    if frame.is_at_minimum and len(counts) >= _MANY_ROWS:
+    if frame.is_at_minimum and len(counts) >= _FEWEST_TO_SKIP:
         (traces, leverage), (members, _) = _traces(frame), frame.problem.design.units
         is_probed &= (members @ leverage > _SLIGHT_LEVERAGE) @ members > 0
     rest = np.flatnonzero((counts > 0) & ~is_probed & (traces != 0) & u.any(1))
