@@ -207,7 +207,7 @@ SHORT_CUTS = {
         {"MIN_ENTRIES": 0, "_ENTRIES_PER_PRODUCT": 0, "_MAX_FEATURES": 30},
     ),
     "fewer rows": (subsets, {"_FEWEST_ROWS": 5}),
-    "blocks": (blocks, {"_ROWS": 8, "_FEWEST_BLOCKS": 2}),
+    "blocks": (blocks, {"_ROWS": 8, "MANY_ROWS": 16}),
 }
 
 

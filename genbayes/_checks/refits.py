@@ -12,9 +12,10 @@ import numpy as np
 from scipy import optimize
 
 from genbayes._checks.record import Posterior
+from genbayes._compiling.blocks import MANY_ROWS
 from genbayes._estimation.problem import total_losses
 from genbayes._model.predicting.simulation import simulated_targets
-from genbayes._model.target import MANY_ROWS, Target
+from genbayes._model.target import Target
 from genbayes._model.weighting.objective import Objective, Weighting, at_each
 from genbayes._sampling.search.modes import minimise
 from genbayes._sampling.search.whitening import on_spectrum, symmetric, unwhiten

@@ -15,9 +15,10 @@ from jax import lax
 from genbayes._compiling import row_axis
 from genbayes._compiling.program import PROGRAMS_KEPT, Program
 
-# The arrays of one block fit in the cache. With fewer blocks, a second compilation does not pay.
+# The arrays of one block fit in the cache.
 _ROWS = 4096
-_FEWEST_BLOCKS = 16
+# From this many rows on, it pays to compile more versions of a model: in blocks, or on fewer rows.
+MANY_ROWS = 16 * _ROWS
 
 Total = Callable[[list[Any], jax.Array, jax.Array], jax.Array]
 
@@ -52,7 +53,7 @@ def total_in_blocks(program: Program, rows: int) -> Total | None:
     It is None where blocks would be wrong or no faster: if the rows are few or read each other, or
     if the device is not a CPU.
     """
-    if rows < _FEWEST_BLOCKS * _ROWS or jax.default_backend() != "cpu":
+    if rows < MANY_ROWS or jax.default_backend() != "cpu":
         return None
     if not row_axis.is_separable(jaxpr := program.select("terms"), rows):
         return None

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from genbayes._compiling.blocks import MANY_ROWS
 from genbayes._estimation import refusals
 from genbayes._estimation.problem import Minimisation
 from genbayes._model.refusals import describe_undefined
-from genbayes._model.target import MANY_ROWS
 from genbayes._model.weighting.objective import Objective
 from genbayes._sampling.search import whitening
 from genbayes._sampling.search.convergence import MAX_ROUNDING, proved_minimum, rounding

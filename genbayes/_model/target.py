@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from genbayes._compiling import quadratic, totals
-from genbayes._compiling.blocks import Blocked, total_in_blocks
+from genbayes._compiling.blocks import MANY_ROWS, Blocked, total_in_blocks
 from genbayes._compiling.jaxprs import uses
 from genbayes._compiling.program import Traced
 from genbayes._compiling.subsets import Subsets
@@ -24,8 +24,6 @@ from genbayes._scoring.unnormalized import Field
 MAX_STORED_VALUES = 1_000_000_000
 # Terms of this size round to about 1e-6 nats, which no chain can notice.
 _MAX_MAGNITUDE = 1e10
-# From this many rows on, a search costs more than compiling a version on fewer rows.
-MANY_ROWS = 200_000
 # A sketch has one in this many of the rows, which fit the compiled code for a sixteenth of them.
 _SKETCHED = 20
 

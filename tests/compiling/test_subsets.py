@@ -74,7 +74,7 @@ def test_fewer_rows_give_the_same_losses_and_gradients(site, monkeypatch):
     every_row = np.arange(1.0, ROWS + 1)
     whole = total_and_gradient(target.traced, every_row, z)
     monkeypatch.setattr(blocks, "_ROWS", 5)
-    monkeypatch.setattr(blocks, "_FEWEST_BLOCKS", 2)
+    monkeypatch.setattr(blocks, "MANY_ROWS", 2 * blocks._ROWS)
     blocked = blocks.total_in_blocks.__wrapped__(target.traced.program, ROWS)
     found = jax.jit(jax.value_and_grad(blocked, 2))(target.traced.data, every_row, z)
     np.testing.assert_allclose(np.hstack(found), whole, rtol=1e-12)
@@ -149,7 +149,7 @@ def test_a_short_cut_that_is_wrong_is_not_used(monkeypatch):
     # The analysis is made to believe that every model is row-wise, and then quadratic.
     monkeypatch.setattr(row_axis, "is_separable", lambda *_: True)
     monkeypatch.setattr(blocks, "_ROWS", 5)
-    monkeypatch.setattr(blocks, "_FEWEST_BLOCKS", 2)
+    monkeypatch.setattr(blocks, "MANY_ROWS", 2 * blocks._ROWS)
     monkeypatch.setattr(quadratic, "_degrees", lambda *_: [2])
     monkeypatch.setattr(quadratic, "MIN_ENTRIES", 0)
     monkeypatch.setattr(quadratic, "_MAX_FEATURES", 3)
