@@ -90,3 +90,13 @@ def test_momenta_of_successive_steps_are_independent_normals():
     for values in (draws, draws**2):
         correlations = np.corrcoef(np.hstack([values[1:], values[:-1]]).T) - np.eye(18)
         assert abs(correlations).max() < 4.5 / np.sqrt(COUNT)
+
+
+@pytest.mark.parametrize(("below", "above"), [(np.inf, 0), (0, -np.inf)])
+def test_an_infinite_fall_in_the_energy_is_taken(below, above):
+    def potential(u):
+        return jnp.where(u[0] > 0, above, below) + u @ u / 2
+
+    moved = steps_from(potential, np.full((2000, 1), -0.001), 0.5, 1, 0).point.u > 0
+    # One leapfrog crosses 0 if its momentum is positive, which half of them are.
+    assert abs(moved.mean() - 0.5) < 4 * 0.5 / np.sqrt(2000)

@@ -169,6 +169,7 @@ class Kernel:
             call = partial(channel.lockstep.call, kind, self._call_batch)
         parts: list[np.ndarray] = []
         done = 0
+        # The steps are numbered from 1. Step 0 finds the first gradient, and is no draw.
         while done <= task.steps:
             stop = min(task.steps + 1, done + _steps_per_call(size))
             schedule = np.array([task.seed, done, stop])

@@ -1,8 +1,8 @@
 """One step of the No-U-Turn Sampler, with a unit mass matrix and multinomial sampling.
 
 Its moves have the same distribution as NumPyro's (Hoffman and Gelman 2014; Betancourt 2017). XLA
-compiles a kernel for each array, and that is most of a cold fit's time. So the tree is grown in
-one loop over a few flat arrays, which makes half as many kernels.
+compiles separate code for each array, and that is most of a cold fit's time. So the tree is grown
+in one loop over a few flat arrays, which compiles faster than NumPyro's nested loops.
 
 The points are numbered in the order that they are made, from 0. A doubling adds those from 2ʲ to
 2ʲ⁺¹ − 1, and a subtree of 2ᵏ points ends at each number whose last k bits are 1.
@@ -20,6 +20,8 @@ from genbayes._sampling.nuts.uniforms import normals, uniforms, word
 
 # A trajectory has diverged if its energy has risen by this much, as in Stan and NumPyro.
 _DIVERGENCE = 1000
+# An infinite fall in the energy counts as this one, so that its weight is not NaN.
+_CERTAIN = 1e300
 
 
 class Point(NamedTuple):
@@ -37,7 +39,7 @@ class Point(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The chosen point, the mean chance of accepting each point made, and their number."""
+    """The chosen point, the mean acceptance probability of the trajectory, and its leapfrogs."""
 
     point: Point
     accept_prob: Array
@@ -59,9 +61,10 @@ class _Tally(NamedTuple):
 class _Tree(NamedTuple):
     """A trajectory so far, as packed points and a packed `_Tally`.
 
-    `firsts` holds each point at the row that counts the 1 bits of its number, where it outlasts
-    every subtree that it begins. Row 0 is the end of the trajectory that is not growing. `picks`
-    are the points chosen from the present doubling, and from all those before it.
+    `firsts` keeps the first points of the unfinished subtrees. A point whose number has k bits set
+    is stored in row k, and no later point of a subtree that it begins has so few. Row 0 is the end
+    of the trajectory that is not growing. `picks` are the points chosen from the present doubling,
+    and from all those before it.
     """
 
     tip: Array
@@ -90,31 +93,31 @@ def nuts_step(
         tally = _Tally(*tree.tally)
         n = tally.num_steps.astype(int) + 1
         opens, closes = n & (n - 1) == 0, n & (n + 1) == 0
-        coin, *bars = uniforms(word(seed, n), 3)
+        for_direction, for_point, for_doubling = uniforms(word(seed, n), 3)
 
         # To double backwards is to swap the ends, reverse their momenta, and go forwards.
         ends = jnp.stack([tree.firsts[0], tree.tip])
-        ends = jnp.where(opens & (coin < 0.5), ends[::-1] * reversal, ends)
+        ends = jnp.where(opens & (for_direction < 0.5), ends[::-1] * reversal, ends)
         tip = _leapfrog(potential, Point.unpack(ends[1]), step_size)
         firsts = lax.dynamic_update_index_in_dim(tree.firsts, ends[0], 0, 0)
         firsts = lax.dynamic_update_index_in_dim(firsts, tip, lax.population_count(n), 0)
-        turned = _first_to_turn(firsts, tip, n, step_size)
+        has_turned, has_turned_within = _u_turns(firsts, tip, n, step_size)
 
-        log_ratio = jnp.where(jnp.isnan(tip[-1] - start[-1]), -jnp.inf, start[-1] - tip[-1])
+        log_ratio = Point.unpack(start).energy - Point.unpack(tip).energy
+        log_ratio = jnp.where(jnp.isnan(log_ratio), -jnp.inf, jnp.minimum(log_ratio, _CERTAIN))
         diverging = log_ratio < -_DIVERGENCE
         log_new_weight = jnp.logaddexp(jnp.where(opens, -jnp.inf, tally.log_new_weight), log_ratio)
-        pick = jnp.where(bars[0] < jnp.exp(log_ratio - log_new_weight), tip, tree.picks[0])
-        # A doubling counts once it is whole, unless it has diverged or has turned within itself.
-        counts = closes & ~diverging & (turned <= 0)
-        is_taken = counts & (bars[1] < jnp.exp(log_new_weight - tally.log_weight))
+        pick = jnp.where(for_point < jnp.exp(log_ratio - log_new_weight), tip, tree.picks[0])
+        joins = closes & ~diverging & ~has_turned_within
+        is_taken = joins & (for_doubling < jnp.exp(log_new_weight - tally.log_weight))
         picks = jnp.stack([pick, jnp.where(is_taken, pick, tree.picks[1])])
         tally = _Tally(
             n,
-            jnp.logaddexp(tally.log_weight, jnp.where(counts, log_new_weight, -jnp.inf)),
+            jnp.logaddexp(tally.log_weight, jnp.where(joins, log_new_weight, -jnp.inf)),
             log_new_weight,
             tally.acceptance + jnp.exp(jnp.minimum(log_ratio, 0)),
             diverging,
-            diverging | (turned >= 0) | ((n + 1) >> max_tree_depth > 0),
+            diverging | has_turned | ((n + 1) >> max_tree_depth > 0),
         )
         return _Tree(tip, firsts, picks, jnp.array(tally, float))
 
@@ -142,8 +145,8 @@ def _leapfrog(potential: Callable[[Array], Array], point: Point, step_size: Arra
     return _packed(u, momentum, gradient, value)
 
 
-def _first_to_turn(firsts: Array, tip: Array, n: Array, step_size: Array) -> Array:
-    """The row of `firsts` that begins the least subtree to end at point n in a U-turn, or −1."""
+def _u_turns(firsts: Array, tip: Array, n: Array, step_size: Array) -> tuple[Array, Array]:
+    """Whether a tree that ends at point n makes a U-turn, and whether it is less than the whole."""
     last, lowest = Point.unpack(tip), lax.population_count(n + 1) - 1
 
     def goes_on(row: Array) -> Array:
@@ -154,4 +157,4 @@ def _first_to_turn(firsts: Array, tip: Array, n: Array, step_size: Array) -> Arr
         return (row >= lowest) & (speeds[0] > 0) & (speeds[1] > 0)
 
     row = lax.while_loop(goes_on, lambda row: row - 1, lax.population_count(n) - 1)
-    return jnp.where(row >= lowest, row, -1)
+    return row >= lowest, (row >= lowest) & (row > 0)
