@@ -13,10 +13,13 @@ from scipy import stats
 from scipy.special import log_expit
 
 import genbayes as gb
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.metropolis import attempt, chains
 from genbayes._sampling.metropolis.cubic import Cubic
 from genbayes._sampling.metropolis.proposal import Proposal
+from genbayes._sampling.numerics import numerics
 from genbayes._sampling.nuts import kernel
+from genbayes._sampling.search.starts import Starts
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import (
     coefficients,
@@ -25,6 +28,7 @@ from tests.models import (
     line_data,
     logistic,
     regression,
+    target_of,
     toy,
     toy_posterior,
 )
@@ -216,6 +220,22 @@ def test_on_large_data_a_cubic_stands_in_and_the_verdict_cites_its_error(monkeyp
     evaluated = fit(logistic, X, y, eta=1)
     assert sampler_of(evaluated) == METROPOLIS
     assert not evaluated._record.statistics["approximation_error"].any()
+
+
+@pytest.mark.slow
+def test_a_second_mode_in_rows_that_the_sketch_misses_is_found():
+    def model(is_level, y):
+        roots = numpyro.sample("roots", dist.Normal(0.3, 3).expand([2]))
+        numpyro.sample("y", dist.Normal(jnp.where(is_level, roots[0] ** 2, roots[1])), obs=y)
+
+    is_level = np.arange(70_000) // 10 == 3
+    y = 4 * is_level + np.random.default_rng(0).normal(size=70_000)
+    with numerics():
+        target = target_of(model, is_level, y)
+        assert not target.sketch(np.ones(70_000))[is_level].any()
+        starts = Starts(target, np.outer([1, -1], np.ones(2)))
+        found = starts.find_modes(Weighting(np.ones(70_000)))
+    assert sorted(round(mode.z[0]) for mode in found) == [-2, 2]
 
 
 @pytest.mark.slow

@@ -35,18 +35,26 @@ def _leading_coordinates(target: Target) -> list[int]:
     return [index for span in spans for index in span[:_ENTRIES_PER_SITE]]
 
 
+def _slopes_along(loss: Objective, z: np.ndarray, index: int) -> np.ndarray:
+    """The finite slopes of the loss in one coordinate, from far below `z` to far above it."""
+    points = z + np.outer(_OFFSETS, np.arange(len(z)) == index)
+    slopes = np.array([loss(point)[1][index] for point in points])
+    return slopes[np.isfinite(slopes)]
+
+
 def _keeps_pulling(
-    loss: Objective, z: np.ndarray, coordinates: list[int], may_flatten: bool
+    loss: Objective, rough: Objective, z: np.ndarray, coordinates: list[int], may_flatten: bool
 ) -> bool:
     """Whether the loss has a slope, and one that only rises along each of these coordinates.
 
     A coordinate with no slope is a hyperparameter, unless the loss is of a kind that `may_flatten`.
+    A `rough` loss on fewer rows stands in, along each coordinate that its rows inform.
     """
     has_slope = []
     for index in coordinates:
-        points = z + np.outer(_OFFSETS, np.arange(len(z)) == index)
-        slopes = np.array([loss(point)[1][index] for point in points])
-        slopes = slopes[np.isfinite(slopes)]
+        slopes = _slopes_along(rough, z, index)
+        if rough is not loss and not slopes.any():
+            slopes = _slopes_along(loss, z, index)
         if np.any(np.diff(slopes) < -_ROUNDING * abs(slopes[1:])):
             return False
         has_slope.append(slopes.any())
@@ -86,7 +94,9 @@ def find_guesses(target: Target, counts: np.ndarray, z: np.ndarray) -> tuple[np.
     coordinates, sketch = _leading_coordinates(target), target.sketch(counts)
     loss = target.objective(Weighting(counts), prior=0)
     rough = loss if sketch is None else target.objective(Weighting(sketch), prior=0)
-    if target.size > MAX_GUESSED_SIZE or _keeps_pulling(rough, z, coordinates, target.may_flatten):
+    if target.size > MAX_GUESSED_SIZE:
+        return ()
+    if _keeps_pulling(loss, rough, z, coordinates, target.may_flatten):
         return ()
     energy, prior = (target.objective(Weighting(w)) for w in (counts, 0 * counts))
     widths = coordinate_widths(prior, z, flat=_FLAT_WIDTH)

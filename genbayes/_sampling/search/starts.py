@@ -11,7 +11,7 @@ from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.search import modes
 from genbayes._sampling.search.convergence import CENTRE_OR_RESCALE, MAX_ROUNDING
 from genbayes._sampling.search.modes import Mode
-from genbayes._sampling.search.whitening import secant_curvature
+from genbayes._sampling.search.whitening import inverse_of, secant_curvature
 
 # Past this many parameters, a mode with its curvature costs more than it saves. Beside a matrix of
 # data that is as large as that curvature, the limit is the second.
@@ -22,6 +22,8 @@ NEGLIGIBLE = 10
 _SAME_HEIGHT = 0.02
 # A draw this many nats below the mode shows that the mode was not the lowest point.
 _BELOW_MODE = 5
+# A sketch stands for all the rows if no width of its posterior is wrong by this factor.
+_SAME_WIDTH = 2
 
 
 class LostInRounding(ValueError):
@@ -39,13 +41,14 @@ class Starts:
     def find_modes(self, weighting: Weighting) -> list[Mode]:
         """The minimum below each start and each promising guess, with the best true one first.
 
-        On very many rows, a sketch of them leads the way if it shows one mode and nothing else.
+        On very many rows, a sketch of them leads the way if it shows one mode and nothing else,
+        with about the width that all the rows give it. Otherwise it has missed a few that matter.
         """
         if not self.guesses and (sketch := self.target.sketch(weighting.weights)) is not None:
             best, *others = self._search(weighting._replace(weights=sketch))
             if best.cov_root is not None and all(best.distance(mode.z) < 1 for mode in others):
                 mode = modes.find_mode_near(self.target.objective(weighting), best)
-                if mode.cov_root is not None:
+                if mode.cov_root is not None and _is_as_wide(mode.cov_root, best.cov_root):
                     return [mode]
         return self._search(weighting)
 
@@ -189,6 +192,12 @@ class Starts:
             f"show. {CENTRE_OR_RESCALE} If the loss is in large units, lower eta, or let "
             f"eta=gb.Sandwich() choose it.{of_scores}"
         )
+
+
+def _is_as_wide(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two roots of covariances give about the same width in every direction."""
+    ratios = np.linalg.svdvals(inverse_of(first) @ second)
+    return bool(abs(np.log(ratios)).max() < np.log(_SAME_WIDTH))
 
 
 def _true_and_lowest(mode: Mode) -> tuple[bool, float]:
