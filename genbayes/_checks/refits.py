@@ -24,6 +24,8 @@ BATCH = 16
 # Very many rows are cut into this many parts, whose refits together cost as much as one fit. A part
 # needs this many units to behave as the whole does.
 _PARTS, _UNITS_PER_PART = 24, 100
+# Parts are unlike the whole if one's information is off by this share.
+_UNEVEN = 0.5
 # With more parameters than this, or fewer draws for each, correlations are left to the descent.
 _MAX_DENSE, _DRAWS_PER_PARAMETER = 200, 4
 # Under a flat prior, this share of the posterior's precision holds what a half does not identify.
@@ -61,14 +63,24 @@ class Refits:
         self.centre = self.centre if adjustment is None else adjustment(self.centre)
         whole = self._objective(self.problem.target, self.problem.design.counts)
         self.estimate, self.least = self._minimum(whole, np.zeros(len(sd)))
-        self.rng, design = rng, self.problem.design
+        self.rng, self.is_in_parts = rng, False
+
+    def use_parts_if_alike(self, slopes: np.ndarray) -> None:
+        """Refit small parts of very many rows, and not halves, if each part is like the whole.
+
+        It must hold its share of the rows' squared `slopes` for every parameter. It does not if a
+        few rows inform one, as with a rare level, rare events or heavy tails.
+        """
+        design = self.problem.design
         is_large = len(design.counts) >= MANY_ROWS and design.num_units >= _PARTS * _UNITS_PER_PART
-        self.parts = design.parts(rng, _PARTS) if is_large else None
+        if is_large and (parts := design.parts(self.rng, _PARTS)) is not None:
+            sums = np.array([np.bincount(parts, column**2, _PARTS) for column in slopes.T])
+            self.is_in_parts = bool(np.all(abs(sums / sums.mean(1)[:, None] - 1) < _UNEVEN))
 
     @property
     def fraction(self) -> float:
         """The share of the data that one refit reads."""
-        return 1 / 2 if self.parts is None else 1 / _PARTS
+        return 1 / _PARTS if self.is_in_parts else 1 / 2
 
     def position(self, u: np.ndarray) -> np.ndarray:
         return self.centre + unwhiten(self.root, u)
@@ -96,9 +108,10 @@ class Refits:
     def _subsamples(self) -> Iterable[tuple[Target, np.ndarray, np.ndarray]]:
         """The target, row weights and start of each refit. A network is simulated, not halved."""
         target, design, rng = self.problem.target, self.problem.design, self.rng
-        if self.parts is not None:
+        if self.is_in_parts:
+            parts = design.parts(rng, _PARTS)
             # A dent that the whole data make is not one in a small part, so any start will do.
-            weights = (_PARTS * design.counts * (self.parts == k) for k in range(_PARTS))
+            weights = (_PARTS * design.counts * (parts == k) for k in range(_PARTS))
             return zip(repeat(target), weights, repeat(self.estimate))
         if not design.has_halves:
             targets = simulated_targets(target, self.centre, BATCH, rng)

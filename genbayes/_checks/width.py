@@ -130,7 +130,7 @@ def _refitted_variances(
     """After each batch: the number of refits, and a low and a high estimate of their variance."""
     affordable = np.clip(_AFFORDABLE_ROWS / posterior.problem.target.num_rows, BATCH, _MAX_REFITS)
     points, shares = np.zeros((0, posterior.problem.target.size)), np.zeros(0)
-    while len(shares) < (affordable if refits.parts is None else 1):
+    while len(shares) < affordable:
         points, shares = map(np.concatenate, zip((points, shares), refits.batch(), strict=True))
         values = _values_at(record, posterior, points)[:, checked]
         squares = (values - np.median(values, 0)) ** 2
@@ -162,6 +162,7 @@ def width_check(record: Record, posterior: Posterior) -> xr.Dataset:
     steps = _STEP * values.T @ (z - z.mean(0)) / len(z)
     slopes = [_row_slopes(posterior, point, steps) for point in (z.mean(0), z[0], z[-1])]
     units = _effective_units(design, slopes[1:])
+    refits.use_parts_if_alike(slopes[1])
 
     # A cluster's own effect follows it into any half, and would seem not to vary.
     may_be_wide = record.selector._may_be_wide or (

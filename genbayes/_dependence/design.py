@@ -163,7 +163,7 @@ class Design(ABC):
         return self.counts * random_halves(rng, count, len(self.counts))
 
     def parts(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
-        """Which of `count` independent parts each row falls in, if the rows can be so divided."""
+        """Which of `count` random parts each row falls in, if the units can be dealt out so."""
         return None
 
     def doubts(self, u: np.ndarray) -> tuple[str, ...]:

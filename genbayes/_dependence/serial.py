@@ -129,9 +129,6 @@ class SerialDesign(Design):
         blocks = (np.arange(rows) + rng.integers(rows, size=(count, 1))) % rows * parts // rows
         return self.counts * np.take_along_axis(random_halves(rng, count, parts), blocks, 1)
 
-    def parts(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
-        return np.arange(len(self.counts)) * count // len(self.counts)
-
     def doubts(self, u: np.ndarray) -> tuple[str, ...]:
         rho = np.max(_autoregressions(u * self.counts[:, None])[1], initial=0)
         worth = self.num_rows * (1 - rho) / (1 + rho)

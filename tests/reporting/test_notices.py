@@ -3,11 +3,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy.signal import lfilter
+from scipy.stats import zscore
 
 import genbayes as gb
 from genbayes._checks.convergence import convergence_notices, summarise
 from genbayes._sampling.nuts.health import health
-from tests.models import fit, line_data, regression, toy
+from tests.models import coefficients, fit, line_data, logistic, regression, toy
 
 NOISE = np.random.default_rng(1).normal(size=(4, 1000))
 Y = NOISE[0, :200]
@@ -96,11 +97,35 @@ def test_a_vague_prior_that_swamps_a_flat_score_is_noticed():
     [(1, None), (4, gb.Clusters(np.arange(200_000) // 4)), (4, gb.Serial())],
     ids=["independent", "clusters", "serial"],
 )
-def test_on_very_many_rows_the_width_check_has_its_closed_form_from_parts(shared, dependence):
+def test_on_very_many_rows_the_width_check_has_its_closed_form(shared, dependence):
     y = np.repeat(3 * np.random.default_rng(0).normal(size=200_000 // shared), shared)
     result = fit(toy, y, eta=1, dependence=dependence)
-    # An sd from 24 parts has a relative error of 0.15.
+    # An sd from 24 refits, the fewest here, has a relative error of 0.15.
     ratio = result._findings.check("width")["ratio"].item()
     assert abs(np.log(ratio / (3 * shared**0.5))) < 4 * 0.15
     assert about("narrower", result.notices)
     assert not fit(toy, y, eta=1 / 9 / shared, dependence=dependence).notices
+
+
+def unit_noise(X, y):
+    numpyro.sample("y", dist.Normal(X @ coefficients(X)), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [1, 3])
+@pytest.mark.parametrize(("informing", "dependence"), [(12, None), (2000, gb.Serial())])
+def test_among_very_many_rows_a_few_are_checked_as_well_as_all(informing, dependence, noise):
+    is_level = np.arange(70_000) < informing
+    y = np.random.default_rng(0).normal(size=70_000)
+    y[is_level] = noise * zscore(y[is_level])
+    result = fit(unit_noise, np.c_[~is_level, is_level] * 1.0, y, eta=1, dependence=dependence)
+    assert len(result.notices) == len(about("narrower", result.notices)) == (noise > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_events_among_very_many_rows_raise_no_false_alarm(seed):
+    rng = np.random.default_rng(seed)
+    X = np.c_[np.ones(70_000), rng.normal(size=70_000), rng.random(70_000) < 0.3]
+    y = X @ [-7, 0.5, 0.5] + rng.logistic(size=70_000) > 0
+    assert not fit(logistic, X, y, eta=1).notices
