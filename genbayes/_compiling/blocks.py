@@ -17,7 +17,8 @@ from genbayes._compiling.program import PROGRAMS_KEPT, Program
 
 # The arrays of one block fit in the cache.
 _ROWS = 4096
-# From this many rows on, it pays to compile more versions of a model: in blocks, or on fewer rows.
+# From this many rows on, it pays to compile more versions of a model: one in blocks, and one on
+# fewer rows, for the search's sketch and the width check's parts.
 MANY_ROWS = 16 * _ROWS
 
 Total = Callable[[list[Any], jax.Array, jax.Array], jax.Array]

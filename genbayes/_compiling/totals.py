@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from math import ceil
 from typing import Any
 
 import jax
@@ -138,8 +139,9 @@ def jacobian(traced: Traced, name: str, z: np.ndarray) -> np.ndarray:
     if _has_slopes(traced.program, name):
         along = partial(traced.program.compiled(_slopes, name), traced.data, z)
         # Equal batches, so that few directions are computed only to pad the last.
-        size = -(-len(z) // -(-len(z) // traced.program.batch_size(name)))
-        return np.concatenate(list(in_batches(along, size, np.eye(len(z))))).T
+        num_batches = ceil(len(z) / traced.program.batch_size(name))
+        batches = in_batches(along, ceil(len(z) / num_batches), np.eye(len(z)))
+        return np.concatenate(list(batches)).T
     rows = np.arange(size_of(traced.program.select(name).outvars[0]))
     return traced.map(name, np.broadcast_to(z, (len(rows), len(z))), rows, apply=_row_gradients)
 

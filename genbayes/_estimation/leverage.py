@@ -51,7 +51,8 @@ class Frame:
             offset, slopes = self.scale(z)
             step, basis = inverse_of(self.basis) @ offset, basis / slopes[:, None]
         u = self.problem.target.row_gradients(z)[rows] @ basis
-        u[~np.isfinite(u)] = u[self.problem.design.counts[rows] == 0] = 0
+        u[~np.isfinite(u)] = 0
+        u[self.problem.design.counts[rows] == 0] = 0
         return step, u
 
     @cached_property

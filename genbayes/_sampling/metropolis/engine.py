@@ -39,8 +39,8 @@ class Metropolis(Engine):
         weighting = Weighting(np.ones(target.num_rows))
         if target.num_rows >= MANY_ROWS:
             # The search takes its gradients in batches, before any energy is needed.
-            secants = np.repeat(origin, 2 * target.size, axis=0)
-            in_background(partial(at_each, target.objective(weighting)), secants)
+            batch = np.repeat(origin, 2 * target.size, axis=0)
+            in_background(partial(at_each, target.objective(weighting)), batch)
         return in_background(Energies(target, weighting, origin), origin)
 
     def laplace(
