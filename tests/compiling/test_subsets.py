@@ -107,6 +107,7 @@ def test_rows_that_meet_or_know_their_place_are_left_whole(predict):
 
 def test_a_fit_in_blocks_has_the_exact_posterior(monkeypatch):
     monkeypatch.setattr(blocks, "_ROWS", 2)
+    monkeypatch.setattr(blocks, "MANY_ROWS", 32)
     y = np.random.default_rng(0).normal(size=101)
     assert_moments(draws_of(fit(toy, y, eta=0.5), "theta"), *toy_posterior(y, 0.5))
     assert isinstance(

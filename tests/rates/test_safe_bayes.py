@@ -257,7 +257,8 @@ def test_proposals_do_not_replace_a_chain_that_visits_two_modes(rows_under_nuts)
         theta = numpyro.sample("theta", dist.Normal(0, 2))
         numpyro.sample("y", dist.Normal(theta**2, 2), obs=y)
 
-    y = 0.9 + Y
+    # The first draws can serve for 40 rows, so it takes more to make the chain move on.
+    y = 0.9 + np.tile(Y, 2)
     found = fit(model, y, eta=gb.SafeBayes([1], start=0, shuffles=0)).selection
     theta = np.linspace(-10, 10, 4001)[:, None]
     losses = -stats.norm.logpdf(y, theta**2, 2)
