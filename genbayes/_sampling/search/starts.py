@@ -22,8 +22,8 @@ NEGLIGIBLE = 10
 _SAME_HEIGHT = 0.02
 # A draw this many nats below the mode shows that the mode was not the lowest point.
 _BELOW_MODE = 5
-# A sketch stands for all the rows if no width of its posterior is wrong by this factor.
-_SAME_WIDTH = 2
+# Chance seldom widens a sketch's posterior by this factor, even under a kinked loss.
+_FAR_WIDER = 2
 
 
 class LostInRounding(ValueError):
@@ -42,13 +42,13 @@ class Starts:
         """The minimum below each start and each promising guess, with the best true one first.
 
         On very many rows, a sketch of them leads the way if it shows one mode and nothing else,
-        with about the width that all the rows give it. Otherwise it has missed a few that matter.
+        and all the rows do not make that much narrower. If they do, it has missed some that matter.
         """
         if not self.guesses and (sketch := self.target.sketch(weighting.weights)) is not None:
             best, *others = self._search(weighting._replace(weights=sketch))
             if best.cov_root is not None and all(best.distance(mode.z) < 1 for mode in others):
                 mode = modes.find_mode_near(self.target.objective(weighting), best)
-                if mode.cov_root is not None and _is_as_wide(mode.cov_root, best.cov_root):
+                if mode.cov_root is not None and not _is_far_wider(best.cov_root, mode.cov_root):
                     return [mode]
         return self._search(weighting)
 
@@ -194,10 +194,9 @@ class Starts:
         )
 
 
-def _is_as_wide(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two roots of covariances give about the same width in every direction."""
-    ratios = np.linalg.svdvals(inverse_of(first) @ second)
-    return bool(abs(np.log(ratios)).max() < np.log(_SAME_WIDTH))
+def _is_far_wider(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the first root of a covariance is far wider than the second in some direction."""
+    return bool(np.linalg.norm(inverse_of(second) @ first, 2) > _FAR_WIDER)
 
 
 def _true_and_lowest(mode: Mode) -> tuple[bool, float]:
