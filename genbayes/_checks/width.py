@@ -94,9 +94,11 @@ def _neighbours(posterior: Posterior, slopes: list[np.ndarray]) -> dict[str, np.
 
 def _effective_units(design: Design, slopes: list[np.ndarray]) -> np.ndarray:
     """How many equal units would measure each parameter's variance as well as the data's do."""
-    squares = ((c.T**2, repeats) for c, repeats in map(design.contributions, slopes))
-    units = np.mean([(c @ n) ** 2 / np.einsum("ji,ji,i->j", c, c, n) for c, n in squares], 0)
-    return np.minimum(np.nan_to_num(units, nan=1), design.num_parts)
+    units = []
+    for contributions, repeats in map(design.contributions, slopes):
+        squares = (column**2 for column in contributions.T)
+        units.append([(repeats @ one) ** 2 / (repeats @ one**2) for one in squares])
+    return np.minimum(np.nan_to_num(np.mean(units, 0), nan=1), design.num_parts)
 
 
 def _variance(squares: np.ndarray) -> np.ndarray:

@@ -48,11 +48,11 @@ def bias_and_df(
     for columns in np.array_split(c, min(count, 1 + count * len(leverage) // _MAX_ENTRIES), 1):
         x = units.vectors @ columns
         squares = x**2
-        diagonal, lengths = diagonal_of @ squares, lengths_of @ squares
-        bias, noise = units.repeats @ diagonal, units.repeats @ diagonal**2
+        diagonal = diagonal_of @ squares
+        bias, noise = units.repeats @ diagonal, units.repeats @ np.square(diagonal, out=diagonal)
         # The overlaps come to at most the square of the total length.
-        for j in np.flatnonzero((units.repeats @ lengths) ** 2 > _NEGLIGIBLE * noise):
-            noise[j] += _overlaps(units, stretch * x[:, j], lengths[:, j], most)
+        for j in np.flatnonzero((units.repeats @ lengths_of @ squares) ** 2 > _NEGLIGIBLE * noise):
+            noise[j] += _overlaps(units, stretch * x[:, j], lengths_of @ squares[:, j], most)
         df = bias**2 / noise
         if stretches is not None:
             shares = stretches @ (units.by_owner(leverage) @ squares)

@@ -35,11 +35,10 @@ class Identification(NamedTuple):
         return best.cov_root is not None and any(best.distance(m.z) > RIVAL_SDS for m in massive)
 
 
-def _balanced_gradients(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _balanced(u: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows' gradients, scaled so that no row or column is lost, and the columns' scales."""
-    u = problem.target.row_gradients(z)
     u = u if np.isfinite(u).all() else np.nan_to_num(u, posinf=1, neginf=-1)
-    u /= np.where(problem.design.counts > 0, np.maximum(abs(u).max(1), TINY), np.inf)[:, None]
+    u = u / np.where(counts > 0, np.maximum(abs(u).max(1), TINY), np.inf)[:, None]
     norms = np.sqrt(np.vecdot(u.T, u.T))
     norms = np.where(norms > 0, norms, 1)
     return u / norms, norms
@@ -50,20 +49,31 @@ def flat_directions(problem: Minimisation, z: np.ndarray) -> tuple[np.ndarray, n
 
     A row divided by the scales is a step in z.
     """
-    u, scales = _balanced_gradients(problem, z)
+    u, scales = _balanced(problem.target.row_gradients(z), problem.design.counts)
+    return _null_space(u), scales
+
+
+def _null_space(u: np.ndarray) -> np.ndarray:
     _, singular, directions = np.linalg.svd(np.linalg.qr(u, mode="r"))
-    return directions[np.sum(singular > _COLLINEAR) :], scales
+    return directions[np.sum(singular > _COLLINEAR) :]
 
 
 def _unidentified(problem: Minimisation, z: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(flat_directions(problem, z)[0], axis=0) > _NULL_SHARE
+    """Flag the coordinates that the rows leave open. What a sketch of them identifies, all do."""
+    u, counts = problem.target.row_gradients(z), problem.design.counts
+    if (sketch := problem.target.sketch(counts)) is not None:
+        rows = np.flatnonzero(sketch)
+        if not len(_null_space(_balanced(u[rows], counts[rows])[0])):
+            return np.zeros(len(z), bool)
+    return np.linalg.norm(_null_space(_balanced(u, counts)[0]), axis=0) > _NULL_SHARE
 
 
 def absorbs_clusters(problem: Minimisation, z: np.ndarray) -> bool:
     """Whether most clusters have an effect of their own, in whatever coding."""
     if problem.design.within is None:
         return False
-    span, members = orth(_balanced_gradients(problem, z)[0], _COLLINEAR), problem.design.units[0]
+    u, _ = _balanced(problem.target.row_gradients(z), problem.design.counts)
+    span, members = orth(u, _COLLINEAR), problem.design.units[0]
     clusters = np.split(members.indices, members.indptr[1:-1])
     if 2 * span.shape[1] <= len(clusters):
         return False

@@ -121,8 +121,9 @@ def row_hessians(frame: Frame) -> Hessians:
     if frame.is_at_minimum and len(counts) >= _FEWEST_TO_SKIP:
         (traces, leverage), (members, _) = _traces(frame), frame.problem.design.units
         is_probed &= (members @ leverage > _SLIGHT_LEVERAGE) @ members > 0
-    rest = np.flatnonzero((counts > 0) & ~is_probed & (traces != 0) & u.any(1))
-    parts = [(rest, traces[rest], u[rest] / np.linalg.norm(u[rest], axis=1, keepdims=True))]
+    lengths = np.sqrt(np.vecdot(u, u))
+    rest = np.flatnonzero((counts > 0) & ~is_probed & (traces != 0) & (lengths > 0))
+    parts = [(rest, traces[rest], u[rest] / lengths[rest, None])]
     if len(rows := np.flatnonzero(is_probed)):
         values, vectors = _probed(frame, rows)
         kept = abs(values) > _NEW_DIRECTION * abs(values).max(1, keepdims=True)

@@ -186,7 +186,8 @@ def _minimum_below(problem: Minimisation, z: np.ndarray, cov_root: Any = None) -
         cov_root, is_curved = whitening.laplace_root(loss, z, cov_root)
         noise = min(rounding(z, cov_root).sum(), MAX_ROUNDING)
         z, lower = _descend_fully(loss, z, cov_root, noise=noise)
-        ratio = size / np.sum(counts @ (eta * target.row_gradients(z) @ cov_root) ** 2)
+        u = target.row_gradients(z) @ (eta * cov_root)
+        ratio = size / (counts @ np.vecdot(u, u))
         # `ratio` is the calibrated rate over `eta`, and the search ends within a factor of 2 of it.
         blur = rounding(z, cov_root)
         is_steady = is_curved and value - lower < _SMALL_GAIN + noise

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from genbayes._compiling.blocks import MANY_ROWS
-from genbayes._model.weighting.objective import Weighting, at_each
+from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.engine import Draws, Engine, Follower
 from genbayes._sampling.metropolis.attempt import Attempt
 from genbayes._sampling.metropolis.batches import Energies
@@ -36,12 +35,7 @@ class Metropolis(Engine):
         target, origin = self.target, np.zeros((1, self.target.size))
         if is_crowded(target.size, target.num_rows):
             return self.other.compile_ahead()
-        weighting = Weighting(np.ones(target.num_rows))
-        if target.num_rows >= MANY_ROWS:
-            # The search takes its gradients in batches, before any energy is needed.
-            batch = np.repeat(origin, 2 * target.size, axis=0)
-            in_background(partial(at_each, target.objective(weighting)), batch)
-        return in_background(Energies(target, weighting, origin), origin)
+        return in_background(Energies(target, Weighting(np.ones(target.num_rows)), origin), origin)
 
     def laplace(
         self, weighting: Weighting, found: list[Mode], rng: np.random.Generator
