@@ -81,7 +81,7 @@ def with_nutpie(model, args, seed):
 
     wrapped = from_pyfunc(size, lambda: evaluate, expander, [np.dtype(float)], [(size,)], ["z"])
     settings = {"draws": DRAWS, "chains": CHAINS, "seed": seed + 1, "progress_bar": False}
-    trace = nutpie.sample(wrapped, **settings, low_rank_modified_mass_matrix=True, tune=WARMUP)
+    trace = nutpie.sample(wrapped, **settings, adaptation="low_rank", tune=WARMUP)
     return jax.device_get(constrain(trace.posterior["z"].values))
 
 
