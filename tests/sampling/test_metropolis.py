@@ -19,6 +19,7 @@ from genbayes._sampling.metropolis.cubic import Cubic
 from genbayes._sampling.metropolis.proposal import Proposal
 from genbayes._sampling.numerics import numerics
 from genbayes._sampling.nuts import kernel
+from genbayes._sampling.search.guesses import find_guesses
 from genbayes._sampling.search.starts import Starts
 from tests.assertions import assert_moments, assert_within_mcse
 from tests.models import (
@@ -233,6 +234,7 @@ def test_a_second_mode_in_rows_that_the_sketch_misses_is_found():
     with numerics():
         target = target_of(model, is_level, y)
         assert not target.sketch(np.ones(70_000))[is_level].any()
+        assert find_guesses(target, np.ones(70_000), np.ones(2))
         starts = Starts(target, np.outer([1, -1], np.ones(2)))
         found = starts.find_modes(Weighting(np.ones(70_000)))
     assert sorted(round(mode.z[0]) for mode in found) == [-2, 2]
