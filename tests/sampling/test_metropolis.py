@@ -17,7 +17,6 @@ from genbayes._model.weighting.objective import Weighting
 from genbayes._sampling.metropolis import attempt, chains
 from genbayes._sampling.metropolis.cubic import Cubic
 from genbayes._sampling.metropolis.proposal import Proposal
-from genbayes._sampling.numerics import numerics
 from genbayes._sampling.nuts import kernel
 from genbayes._sampling.search.guesses import find_guesses
 from genbayes._sampling.search.starts import Starts
@@ -224,6 +223,7 @@ def test_on_large_data_a_cubic_stands_in_and_the_verdict_cites_its_error(monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("float64")
 def test_a_second_mode_in_rows_that_the_sketch_misses_is_found():
     def model(is_level, y):
         roots = numpyro.sample("roots", dist.Normal(0.3, 3).expand([2]))
@@ -231,12 +231,11 @@ def test_a_second_mode_in_rows_that_the_sketch_misses_is_found():
 
     is_level = np.arange(70_000) // 10 == 3
     y = 4 * is_level + np.random.default_rng(0).normal(size=70_000)
-    with numerics():
-        target = target_of(model, is_level, y)
-        assert not target.sketch(np.ones(70_000))[is_level].any()
-        assert find_guesses(target, np.ones(70_000), np.ones(2))
-        starts = Starts(target, np.outer([1, -1], np.ones(2)))
-        found = starts.find_modes(Weighting(np.ones(70_000)))
+    target = target_of(model, is_level, y)
+    assert not target.sketch(np.ones(70_000))[is_level].any()
+    assert find_guesses(target, np.ones(70_000), np.ones(2))
+    starts = Starts(target, np.outer([1, -1], np.ones(2)))
+    found = starts.find_modes(Weighting(np.ones(70_000)))
     assert sorted(round(mode.z[0]) for mode in found) == [-2, 2]
 
 

@@ -88,14 +88,14 @@ def find_guesses(target: Target, counts: np.ndarray, z: np.ndarray) -> tuple[np.
     They are robust fits of the model's centres to the observations, the prior's mode, and the best
     of a scan over the prior's range and the values in the data.
     """
+    if target.size > MAX_GUESSED_SIZE:
+        return ()
     # The probes and the scans go far out, where a solver may never finish.
     if target.has_solver and not target.may_flatten:
         return ()
     coordinates, sketch = _leading_coordinates(target), target.sketch(counts)
     loss = target.objective(Weighting(counts), prior=0)
     rough = loss if sketch is None else target.objective(Weighting(sketch), prior=0)
-    if target.size > MAX_GUESSED_SIZE:
-        return ()
     if _keeps_pulling(loss, rough, z, coordinates, target.may_flatten):
         return ()
     energy, prior = (target.objective(Weighting(w)) for w in (counts, 0 * counts))
